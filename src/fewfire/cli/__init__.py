@@ -1,0 +1,43 @@
+"""The command line: argument parsing and printing only.
+
+Each public module here has `register(commands)`, which adds its parsers and sets `run` on them.
+Modules import what a command needs inside that command, so that `--help` is quick.
+"""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from fewfire import __version__
+
+# What bad input, a missing file or a missing extra raises. Anything else is a bug and keeps its traceback.
+_USER_ERRORS = (ValueError, OSError, ImportError, FloatingPointError, MemoryError)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fewfire", description="Train spiking networks and Delta RNNs, paying only for active units."
+    )
+    parser.add_argument("--version", action="version", version=f"fewfire {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in pkgutil.iter_modules(__path__):
+        if not module.name.startswith("_"):
+            importlib.import_module(f"{__name__}.{module.name}").register(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments) or 0
+    except KeyboardInterrupt:
+        print("fewfire: interrupted", file=sys.stderr)
+        return 130
+    except _USER_ERRORS as error:
+        if os.environ.get("FEWFIRE_TRACEBACK"):
+            raise
+        print(f"fewfire: error: {error}", file=sys.stderr)
+        return 1
