@@ -1,0 +1,158 @@
+"""Raw events, whatever file they came from, and their binning into steps."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from fewfire._binning import bin_events
+from fewfire.data._settings import MAX_STEPS, TICKS_PER_SECOND, Settings
+from fewfire.data._sparse import Sparse
+
+_FIELDS = {
+    "t": "t ts time times timestamp timestamps spiketime spiketimes",
+    "x": "x xs xpos unit units channel channels ch neuron neurons neuronid address addr",
+    "y": "y ys ypos",
+    "p": "p ps pol polarity polarities on",
+}
+_UNITS = {
+    "s": "s sec secs second seconds",
+    "ms": "ms msec millis millisecond milliseconds",
+    "us": "us µs μs usec micros microsecond microseconds",
+    "ns": "ns nsec nanos nanosecond nanoseconds",
+}
+FIELD_NAMES = {name: field for field, names in _FIELDS.items() for name in names.split()}
+UNIT_NAMES = {name: unit for unit, names in _UNITS.items() for name in names.split()}
+
+
+class Recording(NamedTuple):
+    """Events in any order. `x` is the channel where there is no `y`. `unit` is empty if the file has none."""
+
+    t: np.ndarray
+    x: np.ndarray
+    y: np.ndarray | None = None
+    p: np.ndarray | None = None
+    unit: str = ""
+
+    def take(self, kept: np.ndarray | slice) -> "Recording":
+        y, p = (None if column is None else column[kept] for column in (self.y, self.p))
+        return Recording(self.t[kept], self.x[kept], y, p, self.unit)
+
+
+def field_of(name: str) -> tuple[str, str]:
+    """The field that a column's name stands for, and any time unit in it: "Time [ms]" gives ("t", "ms")."""
+    words = re.findall(r"[^\W_]+", name.lower())
+    if words and words[-1] in UNIT_NAMES and FIELD_NAMES.get("".join(words[:-1]).removesuffix("in")) == "t":
+        return "t", UNIT_NAMES[words[-1]]
+    return FIELD_NAMES.get("".join(words), ""), ""
+
+
+def recording_of(columns: np.ndarray | Mapping[str, np.ndarray], unit: str = "") -> Recording:
+    """Finds the fields among named columns, and checks them."""
+    names = list(columns.dtype.names or ()) if isinstance(columns, np.ndarray) else list(columns)
+    found: dict[str, str] = {}
+    for name in names:
+        field, stated = field_of(name)
+        if field in found:
+            raise ValueError(f"both {found[field]!r} and {name!r} could be the events' {field}; rename one")
+        if field:
+            found[field], unit = name, stated or unit
+    if "t" not in found or "x" not in found:
+        raise ValueError(f"expected fields named t, x, y and p, or t and channel, got {names[:12]}")
+    fields = {field: _column(name, np.asarray(columns[name]), field) for field, name in found.items()}
+    if len({len(column) for column in fields.values()}) > 1:
+        sizes = {found[field]: len(column) for field, column in fields.items()}
+        raise ValueError(f"expected fields of one length, got {sizes}")
+    return Recording(fields["t"], fields["x"], fields.get("y"), fields.get("p"), unit)
+
+
+def _column(name: str, values: np.ndarray, field: str) -> np.ndarray:
+    if values.ndim == 2 and 1 in values.shape:  # MATLAB has no vectors.
+        values = values.ravel()
+    if values.ndim != 1 or values.dtype.kind not in ("iuf" if field == "t" else "biuf"):
+        raise ValueError(
+            f"expected {name!r} to be one number for each event, got {values.dtype} {values.shape}"
+        )
+    if values.dtype.kind == "f":
+        wrong = ~np.isfinite(values) if field == "t" else ~np.isfinite(values) | (values != np.floor(values))
+        if wrong.any():
+            what = "finite" if field == "t" else "whole"
+            raise ValueError(f"expected {what} numbers in {name!r}, got {values[wrong][0]}")
+    if field == "p" and len(values):
+        low, high = int(values.min()), int(values.max())
+        if low < -1 or high > 1 or (low == -1 and high == 1 and not values.all()):
+            raise ValueError(f"expected polarities 0 and 1, or -1 and 1, got {name!r} from {low} to {high}")
+    return values
+
+
+def bin_recording(
+    recording: Recording,
+    sensor: tuple[int, ...],
+    dt: float,
+    t0: float | None,
+    steps: int | None,
+    resize: tuple[int, ...] = (),
+    warn: bool = False,
+) -> tuple[Sparse, int]:
+    """Counts events into steps, with `dt` and `t0` in the recording's unit. Also gives the number cropped."""
+    t = recording.t
+    units, size = _units(recording, sensor, resize)
+    if t0 is None:
+        t0 = t.min().item() if len(t) else 0
+    if not steps and len(t) and dt > 0 and (implied := (t.max().item() - t0) / dt) >= MAX_STEPS:
+        raise ValueError(
+            f"times from {t0} to {t.max()} in steps of {dt:g} make {implied:,.0f} steps, and the limit is "
+            f"{MAX_STEPS:,}; check the time unit, the origin and dt, or set steps"
+        )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "cropped")
+        offsets, units, counts = bin_events(t, units, size, dt, t0, steps or None)
+    if len(offsets) == 1:  # A model needs a step to answer, even to silence.
+        offsets = np.zeros(2, np.int64)
+    cropped = len(t) - int(counts.sum())
+    if cropped and warn:  # One wording, so that Python shows it once and not for every sample.
+        warnings.warn(f"cropped events that lie before t0 or after steps={steps}", stacklevel=3)
+    return Sparse(offsets, units, counts), cropped
+
+
+def encode_recording(recording: Recording, settings: Settings) -> tuple[Sparse, int]:
+    unit = recording.unit or settings.time_unit
+    if not unit:
+        raise ValueError(missing_unit(recording))
+    dt = settings.dt * TICKS_PER_SECOND[unit]
+    if abs(dt - round(dt)) < 1e-12 * dt:  # 0.0041 * 10**6 is not quite 4100.
+        dt = round(dt)
+    t0 = 0 if settings.origin == "zero" else None
+    return bin_recording(recording, settings.sensor, dt, t0, settings.steps, settings.resize)
+
+
+def missing_unit(recording: Recording) -> str:
+    span = float(recording.t.max()) - float(recording.t.min()) if len(recording.t) else 0
+    choices = ", ".join(f'"{unit}" ({span / ticks:.3g} s)' for unit, ticks in TICKS_PER_SECOND.items())
+    return f"the unit of its times is not stated; set time_unit to the one that gives its duration: {choices}"
+
+
+def _units(recording: Recording, sensor: tuple[int, ...], resize: tuple[int, ...]) -> tuple[np.ndarray, int]:
+    """unit = (polarity * height + y) * width + x, the order of a flattened [P, H, W] frame."""
+    extents = (*sensor, 1, 1)[:3]
+    units, size = np.zeros(len(recording.t), np.int64), 1
+    for axis, (name, values) in enumerate([("x", recording.x), ("y", recording.y)]):
+        extent = extents[axis]
+        pooled = resize[axis] if axis < len(resize) else extent
+        if values is None and extent > 1:
+            raise ValueError(f"the events have no y, but the sensor is {list(sensor)}")
+        if values is not None and len(values):
+            if values.min() < 0 or int(values.max()) >= extent:
+                raise ValueError(
+                    f"{name} runs from {values.min()} to {values.max()}, outside the sensor {list(sensor)}"
+                )
+            place = values.astype(np.int64)
+            units += (place if pooled == extent else place * pooled // extent) * size
+        size *= pooled
+    if extents[2] == 2:
+        if recording.p is None:
+            raise ValueError(f"the events have no polarity, but the sensor is {list(sensor)}")
+        units += (recording.p > 0) * size
+    return units, size * extents[2]

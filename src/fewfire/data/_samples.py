@@ -1,0 +1,104 @@
+"""A data set of encoded samples."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from fewfire.data._augment import augment_events, augment_levels, is_augmented
+from fewfire.data._collate import Batch, pad_dense, pad_sparse
+from fewfire.data._settings import Settings
+from fewfire.data._sparse import Sparse, float_type
+from fewfire.data._store import Store
+from fewfire.events import Events
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Samples(Dataset[tuple[Events | Tensor, int]]):
+    """(sample, label) pairs, where a sample is `Events` of shape `[T, 1, N]` or a dense `[T, N]` tensor."""
+
+    classes: tuple[str, ...]
+    _settings: Settings
+    _store: Store
+    _names: list[str]  # By row of the store, like the labels.
+    _labels: np.ndarray
+    _rows: np.ndarray
+    _draw: tuple[int, int] | None = None
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        return f"Samples({len(self)} in {len(self.classes)} classes, inputs={self._settings.inputs})"
+
+    def __getitem__(self, index: int) -> tuple[Events | Tensor, int]:
+        row = self._rows[operator.index(index)]
+        return as_sample(self._encoded(row), self._settings), int(self._labels[row])
+
+    @property
+    def labels(self) -> Tensor:
+        """Each sample's index into `classes`."""
+        return torch.from_numpy(self._labels[self._rows])
+
+    @property
+    def names(self) -> list[str]:
+        """Each sample's file, relative to the data set."""
+        return [self._names[row] for row in self._rows]
+
+    def batch(self, indices: Iterable[int]) -> Batch:
+        """Equals `collate([self[i] for i in indices])`, and is faster."""
+        rows = self._select(indices)
+        if len(rows) == 0:
+            raise ValueError("expected at least one index")
+        samples, labels = [self._encoded(row) for row in rows], torch.from_numpy(self._labels[rows])
+        if sparse := [sample for sample in samples if isinstance(sample, Sparse)]:
+            return pad_sparse(sparse, self._settings.inputs, labels)
+        return pad_dense([torch.from_numpy(sample) for sample in samples], labels)
+
+    def subset(self, indices: Iterable[int]) -> Samples:
+        return dataclasses.replace(self, _rows=self._select(indices))
+
+    def augmented(self, seed: int, epoch: int) -> Samples:
+        """A view whose samples are changed at random, as a pure function of seed, epoch and sample."""
+        draw = (operator.index(seed) % 2**64, operator.index(epoch) % 2**64)
+        return dataclasses.replace(self, _draw=draw if is_augmented(self._settings) else None)
+
+    def _select(self, indices: Iterable[int]) -> np.ndarray:
+        listed = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else list(indices)
+        if any(isinstance(index, bool) for index in listed):
+            raise TypeError("expected indices, got a mask")
+        return self._rows[[operator.index(index) for index in listed]]
+
+    def _encoded(self, row: int) -> Sparse | np.ndarray:
+        if self._draw is None:
+            return finish(self._store[row], self._settings)
+        name = zlib.crc32(self._names[row].encode(errors="surrogateescape"))
+        return finish(self._store[row], self._settings, np.random.default_rng([*self._draw, name]))
+
+
+def finish(
+    stored: tuple[np.ndarray, ...], settings: Settings, random: np.random.Generator | None = None
+) -> Sparse | np.ndarray:
+    """The part of the encoding that follows augmentation, and so cannot be stored."""
+    if not settings.is_audio:
+        return Sparse(*stored) if random is None else augment_events(Sparse(*stored), settings, random)
+    levels = stored[0].reshape(-1, settings.bands)
+    if random is not None:
+        levels = augment_levels(levels, settings, random)
+    if settings.encoding == "dense":
+        return ((levels - settings.mean) / settings.deviation).astype(float_type(), copy=False)
+    from fewfire.data._kernels import send_on_delta
+
+    return Sparse(*send_on_delta((levels - settings.floor) / (settings.deviation * settings.threshold)))
+
+
+def as_sample(encoded: Sparse | np.ndarray, settings: Settings) -> Events | Tensor:
+    return encoded.events(settings.inputs) if isinstance(encoded, Sparse) else torch.from_numpy(encoded)

@@ -1,0 +1,199 @@
+"""How recordings become samples, as plain values that a recipe can store."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+MAX_STEPS = 1_000_000
+MAX_INPUTS = 2**26
+
+_SPEECH = {"dt": 0.0164, "shift": 0.1, "stretch": 0.15, "jitter": 0.7, "drop": 0.1, "noise": 0.1, "gain": 10}
+_COCHLEA = {"sensor": (700,), "dt": 0.004, "steps": 250, "time_unit": "s"}
+_COCHLEA_AUGMENTATION = {"shift": 0.04, "stretch": 0.15, "jitter": 20, "drop": 0.1, "noise": 0.02}
+_AUDIO_PRESETS: dict[str, dict[str, Any]] = {
+    "fsdd": {
+        **{"encoding": "spikes", "sample_rate": 8000, "bands": 64, "low": 60, "high": 4000},
+        **{"normalize": True, "floor": -60, "stretch": 0.15, "jitter": 1},
+    },
+    "speech-commands": _SPEECH,
+    "fluent": _SPEECH,
+    "audio": {**_SPEECH, "bands": 32, "normalize": True, "shift": 0.03, "gain": 3},
+}
+_EVENT_PRESETS: dict[str, dict[str, Any]] = {
+    "digits": {"sensor": (16, 16, 2), "steps": 30},
+    "nmnist": {"sensor": (34, 34, 2), "dt": 0.003, "stretch": 0.1, "jitter": 2, "drop": 0.1},
+    "shd": _COCHLEA | _COCHLEA_AUGMENTATION,
+    "ssc": _COCHLEA | _COCHLEA_AUGMENTATION,
+    "dvs-gesture": {
+        **{"sensor": (128, 128, 2), "resize": (48, 48), "dt": 0.015, "steps": 100},
+        **{"shift": 0.1, "stretch": 0.15, "jitter": 4, "drop": 0.1},
+    },
+    "events": {"origin": "first", "stretch": 0.1, "drop": 0.1},
+}
+_PRESETS = _EVENT_PRESETS | _AUDIO_PRESETS
+SOURCES = tuple(_PRESETS)
+
+
+def _key(default: Any, meaning: str, valid: tuple[Any, ...] = (), only: str = "") -> Any:
+    """`valid` holds the choices of a text, or the lowest and highest value of a number."""
+    return dataclasses.field(default=default, metadata={"meaning": meaning, "valid": valid, "only": only})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Where samples come from, and how they are split, encoded and augmented. Start from `Settings.of`."""
+
+    source: str = _key("events", "the kind of data set", SOURCES)
+    classes: tuple[str, ...] = _key((), "the classes to use, in the order of their labels; empty for all")
+    validation: float = _key(0.1, "share of training data held out, if there is no validation set", (0, 0.9))
+    test: float = _key(0.2, "share of the data held out, if there is no test set", (0, 0.9))
+    seed: int = _key(0, "chooses what is held out", (0, 2**63 - 1))
+    dt: float = _key(0.01, "seconds in one step", (1e-9, 1e9))
+    steps: int = _key(0, "crop or pad each sample to this many steps; 0 keeps its length", (0, MAX_STEPS))
+
+    sensor: tuple[int, ...] = _key((), "[channels] or [width, height, polarities]", only="events")
+    resize: tuple[int, ...] = _key((), "pool to [channels] or [width, height]; empty for none", only="events")
+    time_unit: str = _key("", "s, ms, us or ns, for files that state none", ("", *TICKS_PER_SECOND), "events")
+    origin: str = _key(
+        "zero", 'step 0 starts at time "zero" or the "first" event', ("zero", "first"), "events"
+    )
+
+    encoding: str = _key("dense", '"dense" log-mel bands, or their "spikes"', ("dense", "spikes"), "audio")
+    threshold: float = _key(0.5, "the change, in deviations, that sends one spike", (1e-3, 100), "audio")
+    sample_rate: int = _key(16000, "audio is resampled to this rate, in Hz", (100, 768_000), "audio")
+    bands: int = _key(16, "number of mel bands", (1, 1024), "audio")
+    low: float = _key(100.0, "lower edge of the lowest band, in Hz", (0, 384_000), "audio")
+    high: float = _key(8000.0, "upper edge of the highest band, in Hz", (1, 384_000), "audio")
+    window: float = _key(0.032, "seconds of audio in each spectrum", (1e-4, 2), "audio")
+    floor: float = _key(-80.0, "the level of silence, in dB below full scale", (-200, 0), "audio")
+    normalize: bool = _key(False, "scale each clip so that its peak is full scale", only="audio")
+    mean: float = _key(0.0, "mean level of the training data, in dB", (-1000, 1000), "audio")
+    deviation: float = _key(0.0, "its standard deviation; 0 fits both", (0, 1000), "audio")
+
+    shift: float = _key(0.0, "augmentation: move in time by up to this many seconds", (0, 1e9))
+    stretch: float = _key(0.0, "augmentation: change the duration by up to this share", (0, 0.9))
+    jitter: float = _key(0.0, "augmentation: move by up to this many channels, bands or pixels", (0, 1e6))
+    drop: float = _key(0.0, "augmentation: share of events dropped, or of audio masked at most", (0, 0.9))
+    noise: float = _key(0.0, "augmentation: add noise of up to this share of the signal", (0, 10))
+    gain: float = _key(0.0, "augmentation: change the loudness by up to this many dB", (0, 100), "audio")
+
+    @staticmethod
+    def of(source: str, **changes: Any) -> Settings:
+        """The settings that suit one of `SOURCES`, with `changes`."""
+        if source not in SOURCES:
+            raise ValueError(f"unknown data source {source!r}; {suggest(source, SOURCES)}")
+        known = Settings(source).describe()
+        for name in changes:
+            if name in Settings.__dataclass_fields__ and name not in known:
+                raise ValueError(f"the data setting {name!r} does not apply to the source {source!r}")
+            if name not in known:
+                raise ValueError(f"unknown data setting {name!r}; {suggest(name, known)}")
+        return Settings(source, **(_PRESETS[source] | changes))
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+        if len(set(self.classes)) < len(self.classes):
+            raise ValueError(f"expected each class once, got classes = {list(self.classes)}")
+        if self.is_audio:
+            self._check_audio()
+        else:
+            self._check_sensor()
+
+    def _check_audio(self) -> None:
+        if not self.low < self.high <= self.sample_rate / 2:
+            raise ValueError(
+                f"expected low < high <= sample_rate / 2, got low = {self.low:g}, high = {self.high:g} "
+                f"and sample_rate = {self.sample_rate}"
+            )
+        if self.dt * self.sample_rate < 1 or self.window * self.sample_rate < 4:
+            raise ValueError(
+                f"expected dt to span at least 1 audio sample and window 4, got dt = {self.dt:g} and "
+                f"window = {self.window:g} seconds at {self.sample_rate} Hz"
+            )
+
+    def _check_sensor(self) -> None:
+        if self.sensor:
+            check_sensor(self.sensor)
+        space = self.sensor[:2]
+        if self.resize and not (
+            len(self.resize) == len(space)
+            and all(0 < a <= b for a, b in zip(self.resize, space, strict=True))
+        ):
+            raise ValueError(f"expected resize to be like {list(space)} or smaller, got {list(self.resize)}")
+
+    @property
+    def is_audio(self) -> bool:
+        return self.source in _AUDIO_PRESETS
+
+    @property
+    def inputs(self) -> int:
+        """The number of units in a sample."""
+        if self.is_audio:
+            return self.bands * (2 if self.encoding == "spikes" else 1)
+        return math.prod(grid_of(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings that apply to this source, such that `Settings.of(**s.to_dict()) == s`."""
+        values = {name: getattr(self, name) for name in self.describe()}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+    def describe(self) -> dict[str, str]:
+        """A line on the meaning of each setting that applies to this source."""
+        kinds = ("", "audio" if self.is_audio else "events")
+        return {
+            f.name: f.metadata["meaning"] for f in dataclasses.fields(self) if f.metadata["only"] in kinds
+        }
+
+
+def check_sensor(sensor: tuple[int, ...]) -> None:
+    if len(sensor) not in (1, 3) or min(sensor) < 1 or sensor[2:] not in ((), (1,), (2,)):
+        raise ValueError(
+            f"expected sensor to be [channels] or [width, height, 1 or 2 polarities], got {list(sensor)}"
+        )
+    if math.prod(sensor) > MAX_INPUTS:
+        raise ValueError(f"the sensor {list(sensor)} has more inputs than the limit of {MAX_INPUTS:,}")
+
+
+def grid_of(settings: Settings) -> tuple[int, int, int]:
+    """Width, height and polarities after resizing; a row of channels has height 1."""
+    if not settings.sensor:
+        raise ValueError("set sensor to [channels] or [width, height, polarities]")
+    width, height, polarities = (*settings.resize, *settings.sensor[len(settings.resize) :], 1, 1)[:3]
+    return width, height, polarities
+
+
+def suggest(word: Any, choices: Iterable[str]) -> str:
+    names = list(choices)
+    close = difflib.get_close_matches(str(word).lower(), names, n=1)
+    if close:
+        return f"did you mean {close[0]!r}?"
+    return "the choices are " + ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
+
+
+def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
+    name, kind, valid = field.name, type(field.default), field.metadata["valid"]
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if kind is tuple:
+        item = (str, numbers.Integral) if name == "classes" else numbers.Integral
+        if not isinstance(value, list | tuple) or not all(isinstance(each, item) for each in value):
+            what = "names" if name == "classes" else "whole numbers"
+            raise ValueError(f"expected {name} to be a list of {what}, got {value!r}")
+        return tuple(map(str if name == "classes" else int, value))
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise ValueError(f"expected {name} to be true or false, got {value!r}")
+    elif kind is str:
+        if value not in valid:
+            raise ValueError(f"unknown {name} {value!r}; {suggest(value, filter(None, valid))}")
+    elif not (whole or (kind is float and isinstance(value, float))) or not valid[0] <= value <= valid[1]:
+        what = "a whole number" if kind is int else "a number"
+        raise ValueError(f"expected {name} to be {what} from {valid[0]:g} to {valid[1]:g}, got {value!r}")
+    return kind(value)
