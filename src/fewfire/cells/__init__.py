@@ -1,0 +1,5 @@
+"""Cells: one step of a neuron, written once for every backend. The protocol is provisional."""
+
+from fewfire.cells.protocol import Cell, Currents, Emission, Step, fire, send_on_delta
+
+__all__ = ["Cell", "Currents", "Emission", "Step", "fire", "send_on_delta"]

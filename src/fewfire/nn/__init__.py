@@ -1,0 +1,31 @@
+"""Layers. Each is called as `y, state = layer(x, state=None, *, lengths=None)` on `[T, B, N]` sequences."""
+
+from fewfire.nn.activity import calibrate, rate_penalty
+from fewfire.nn.base import SequenceModule, detach
+from fewfire.nn.constants import Learned
+from fewfire.nn.delta import DeltaGRU, DeltaLSTM, DeltaRNN, delta_penalty
+from fewfire.nn.egru import EGRU
+from fewfire.nn.layer import Layer
+from fewfire.nn.readout import Readout
+from fewfire.nn.sequential import Sequential
+from fewfire.nn.spiking import ALIF, LIF, AdLIF, CubaLIF
+
+__all__ = [
+    "ALIF",
+    "EGRU",
+    "LIF",
+    "AdLIF",
+    "CubaLIF",
+    "DeltaGRU",
+    "DeltaLSTM",
+    "DeltaRNN",
+    "Layer",
+    "Learned",
+    "Readout",
+    "SequenceModule",
+    "Sequential",
+    "calibrate",
+    "delta_penalty",
+    "detach",
+    "rate_penalty",
+]

@@ -1,0 +1,99 @@
+"""Setting and penalising firing rates."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewfire._eager import eager
+from fewfire.cells.options import ACTIVITY
+from fewfire.events import Events, lists
+from fewfire.nn.base import Lengths, check_lengths
+from fewfire.nn.layer import Layer
+
+
+@eager
+def rate_penalty(source: Any, target: float = 0.0) -> Tensor:
+    """The mean over neurons of (firing rate - target)^2, summed over layers.
+
+    `source` is a layer's `Events`, or the state of a model whose layers have `track_activity=True`. The
+    state leaves out padding and dropout, and covers every call since it began.
+    """
+    if isinstance(source, Events):
+        rates = [source.sum((0, 1)) / max(source.shape[0] * source.shape[1], 1)]
+    else:
+        rates = [state[ACTIVITY].sum(0) / state["step"].sum().clamp(min=1) for state in _tracked(source)]
+    if not rates:
+        raise ValueError("rate_penalty expected Events, or the state of layers with track_activity=True")
+    return torch.stack([(rate - target).square().mean() for rate in rates]).sum()
+
+
+def _tracked(state: Any) -> Iterator[Mapping[str, Tensor]]:
+    if isinstance(state, Mapping) and ACTIVITY in state:
+        yield state
+    elif isinstance(state, Mapping | tuple | list):
+        for part in state.values() if isinstance(state, Mapping) else state:
+            yield from _tracked(part)
+
+
+@torch.no_grad()
+def calibrate(
+    model: torch.nn.Module, x: Events | Tensor, rate: float = 0.05, *, lengths: Lengths = None
+) -> dict[str, float]:
+    """Rescales each firing layer's input weights, in order, until it fires at `rate` on this batch.
+
+    Returns the rate reached by layer name, and raises if a layer cannot come near it.
+    """
+    if not 0 < rate < 1:
+        raise ValueError(f"expected a rate between 0 and 1, got {rate}")
+    names = {layer: name for name, layer in model.named_modules() if isinstance(layer, Layer)}
+    reached: dict[str, float] = {}
+
+    def rescale(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if names[layer] not in reached and (found := _rescale(layer, args, kwargs, rate)) is not None:
+            reached[names[layer]] = found
+            if not rate / 2 <= found <= rate * 2:
+                raise ValueError(
+                    f"layer {names[layer] or type(layer).__name__} cannot fire at {rate:.1%} on this batch: "
+                    f"the nearest is {found:.2%}. Check that its input is not silent, or choose another rate"
+                )
+
+    hooks = [layer.register_forward_pre_hook(rescale, with_kwargs=True) for layer in names]
+    try:
+        model(x) if lengths is None else model(x, lengths=lengths)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return reached
+
+
+def _rescale(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], target: float) -> float | None:
+    """Bisects the logarithm of the gain. Leaves the weights as they were if it gets nowhere near."""
+    if layer.input_weight is None:
+        return None
+    lengths = check_lengths(kwargs.get("lengths"), args[0])
+    steps = args[0].shape[0] * args[0].shape[1] if lengths is None else int(lengths.sum())
+    original, low, high = layer.input_weight.clone(), -10.0, 10.0
+    tried: dict[float, float] = {}
+    try:
+        for _ in range(16):
+            middle = (low + high) / 2
+            layer.input_weight.copy_(original * math.exp(middle))
+            events, _ = layer.forward(*args, **kwargs)
+            if not isinstance(events, Events):
+                return None
+            kept = 1 - layer.dropout * layer.training
+            tried[middle] = int(lists(events).values.count_nonzero()) / max(
+                steps * layer.out_features * kept, 1
+            )
+            if abs(tried[middle] - target) < 0.01 * target:
+                break
+            low, high = (middle, high) if tried[middle] < target else (low, middle)
+    finally:
+        layer.input_weight.copy_(original)
+    best = min(tried, key=lambda gain: abs(tried[gain] - target))
+    if target / 2 <= tried[best] <= target * 2:
+        layer.input_weight.mul_(math.exp(best))
+    return tried[best]

@@ -1,0 +1,108 @@
+"""The calling convention that all layers share, and the checks of its arguments."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from fewfire.events import Events
+
+State = dict[str, Tensor]
+Lengths = Tensor | Sequence[int] | None
+Tree = TypeVar("Tree")
+
+
+class SequenceModule(torch.nn.Module):
+    """A module called as `y, state = module(x, state=None, *, lengths=None)`.
+
+    `Sequential` passes state and lengths to these, and treats any other module as acting on each step alone.
+    """
+
+    @property
+    def reduces_time(self) -> bool:
+        """Whether the output is a `[B, N]` summary of all steps so far, rather than `[T, B, N]`."""
+        return False
+
+
+def detach(state: Tree) -> Tree:
+    """The same state without its history, for truncated backpropagation through time."""
+    return _pytree.tree_map_only(Tensor, Tensor.detach, state)
+
+
+def check_size(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"expected {name} to be a positive integer, got {value!r}")
+    if not 0 < int(value) < 2**31:
+        raise ValueError(f"expected {name} to be a positive integer below 2**31, got {value!r}")
+    return int(value)
+
+
+def check_dropout(p: float) -> float:
+    if not 0 <= p < 1:
+        raise ValueError(f"expected dropout from 0 up to, but not including, 1, got {p!r}")
+    return p
+
+
+def check_input(who: str, x: Any, width: int, like: Tensor | None) -> Events | Tensor:
+    """Returns x as `[T, B, width]` floats of the type of `like`, a tensor of the layer's."""
+    if not isinstance(x, Events | Tensor):
+        hint = (
+            "; a layer returns (output, state), so pass on the output alone" if isinstance(x, tuple) else ""
+        )
+        raise TypeError(f"{who} expected Events or a tensor, got {type(x).__name__}{hint}")
+    if len(x.shape) != 3 or x.shape[2] != width:
+        raise ValueError(f"{who} expected input of shape [steps, batch, {width}], got {list(x.shape)}")
+    if like is not None and x.device != like.device:
+        raise ValueError(f"{who} expected input on its own device, {like.device}, got input on {x.device}")
+    if x.dtype == (torch.float32 if like is None else like.dtype):
+        return x
+    counts = not (x.dtype.is_floating_point or x.dtype.is_complex)
+    if counts or (x.dtype.itemsize == 2 and torch.is_autocast_enabled(x.device.type)):
+        return x.to(torch.get_default_dtype() if like is None else like.dtype)
+    if like is None and x.dtype.is_floating_point:
+        return x
+    expected = "real numbers" if like is None else like.dtype
+    raise TypeError(f"{who} expected input of type {expected}, got {x.dtype}; convert one of them with .to()")
+
+
+def check_lengths(lengths: Lengths, x: Events | Tensor) -> Tensor | None:
+    if lengths is None:
+        return None
+    steps, batch, _ = x.shape
+    lengths = torch.as_tensor(lengths)
+    if batch and (lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool):
+        raise TypeError(f"expected lengths to be integers, got {lengths.dtype}")
+    if lengths.shape != (batch,):
+        raise ValueError(
+            f"expected lengths of shape [{batch}], one for each sample, got {list(lengths.shape)}"
+        )
+    lengths = lengths.long()
+    shortest, longest = map(int, lengths.aminmax()) if batch else (0, 0)
+    if shortest < 0 or longest > steps:
+        raise ValueError(
+            f"expected lengths from 0 to the {steps} steps of this call, "
+            f"got {shortest if shortest < 0 else longest}"
+        )
+    return lengths.to(x.device).contiguous()
+
+
+def check_state_tensor(
+    who: str, name: str, value: Any, shape: Sequence[int], dtype: Any, device: Any
+) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{who} expected state {name!r} to be a tensor, got {type(value).__name__}")
+    if value.shape != shape:
+        raise ValueError(f"{who} expected state {name!r} of shape {list(shape)}, got {list(value.shape)}")
+    if value.dtype != dtype:
+        raise TypeError(f"{who} expected state {name!r} of type {dtype}, got {value.dtype}")
+    if value.device != device:
+        raise ValueError(f"{who} expected state {name!r} on {device}, got it on {value.device}")
+
+
+def new_seeds(batch: int, device: torch.device, training: bool) -> Tensor:
+    """Drawn from torch's generator in training. Zero in evaluation, whose results must be repeatable."""
+    seeds = torch.randint(2**62, (batch,)) if training else torch.zeros(batch, dtype=torch.int64)
+    return seeds.to(device)

@@ -1,0 +1,80 @@
+"""A cell's per-neuron constants, fixed or learned within a range."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewfire.engine.call import is_number
+
+Constant = float | Tensor
+Range = tuple[float, float]
+
+DECAY: Range = (0.0, 1.0)
+POSITIVE: Range = (0.0, math.inf)
+
+
+class Learned(torch.nn.Module):
+    """A learnable constant that no update can move out of [low, high]. Call it for its value.
+
+    The parameter is `raw`: the value is low + (high - low) sigmoid(raw), or low + softplus(raw) without
+    an upper bound. A value on a bound starts just inside it, where it has a gradient.
+    """
+
+    def __init__(self, value: Constant, low: float = 0.0, high: float = math.inf) -> None:
+        super().__init__()
+        if not (math.isfinite(low) and low < high):
+            raise ValueError(f"expected a finite low below high, got {low} and {high}")
+        check_range("a learned constant", value, (low, high))
+        self.low, self.high = low, high
+        above = torch.as_tensor(value, dtype=torch.float64).detach() - low
+        if high == math.inf:
+            above = above.clamp(min=1e-4)
+            raw = above + torch.log(-torch.expm1(-above))
+        else:
+            raw = torch.logit(above / (high - low), eps=1e-4)
+        self.raw = torch.nn.Parameter(raw.to(torch.get_default_dtype()))
+
+    def forward(self) -> Tensor:
+        if self.high == math.inf:
+            return self.low + torch.nn.functional.softplus(self.raw)
+        return self.low + (self.high - self.low) * self.raw.sigmoid()
+
+    def extra_repr(self) -> str:
+        return f"{list(self.raw.shape)}, low={self.low}, high={self.high}"
+
+
+def check_range(name: str, value: Any, bounds: Range) -> None:
+    if not (is_number(value) or isinstance(value, Tensor)):
+        raise TypeError(f"expected {name} to be a number or a tensor, got {value!r}")
+    values = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+    wrong = ~((values >= bounds[0]) & (values <= bounds[1]) & values.isfinite())
+    if wrong.any():
+        raise ValueError(f"expected {name} from {bounds[0]} to {bounds[1]}, got {values[wrong][0].item()}")
+
+
+def resolve(units: int, learn: bool | Collection[str], **constants: tuple[Any, Range]) -> dict[str, Any]:
+    """Checks each (value, range), and gives every neuron its own copy of those that `learn` names."""
+    names = {learn} if isinstance(learn, str) else set(constants if learn is True else learn or ())
+    if not names <= constants.keys():
+        raise ValueError(f"expected learn to name some of {list(constants)}, got {sorted(names)}")
+    resolved = {}
+    for name, (value, bounds) in constants.items():
+        if isinstance(value, Learned):
+            check_range(name, value(), bounds)
+        else:
+            check_range(name, value, bounds)
+            if name in names:
+                value = Learned(per_unit(name, torch.as_tensor(value, dtype=torch.float64), units), *bounds)
+        resolved[name] = value
+    return resolved
+
+
+def per_unit(name: str, value: Tensor, units: int) -> Tensor:
+    if value.shape == (units,):
+        return value
+    if value.shape not in ((), (1,)):
+        raise ValueError(f"expected {name} to be one number or of shape [{units}], got {list(value.shape)}")
+    return value.expand(units)

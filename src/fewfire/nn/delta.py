@@ -1,0 +1,264 @@
+"""Delta RNNs, which stand in for torch's RNN, GRU and LSTM."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from fewfire import engine
+from fewfire._eager import eager
+from fewfire.cells.delta import RECURRENCES
+from fewfire.cells.options import ACTIVITY
+from fewfire.events import Events
+from fewfire.nn import base, delta_state
+from fewfire.nn.base import Lengths, State
+from fewfire.nn.delta_pass import Carry, DeltaPass
+
+
+class DeltaBase(base.SequenceModule):
+    """A recurrent layer that multiplies only the inputs and hidden units that have changed enough.
+
+    It takes the arguments, state-dict keys and inputs of its `torch.nn` namesake, and equals it at
+    threshold 0. The returned state reads as torch's, and also holds the values last sent, so a sequence run
+    in pieces equals the whole. A plain `h` or `(h, c)` is accepted too; nothing has then been sent.
+
+    Args:
+        threshold: the least change that is sent. It is also an attribute, and can change after training.
+        input_threshold, hidden_threshold: override it for each layer's input or its hidden units.
+        track_activity: sums the size of the hidden changes in the state, for `delta_penalty`.
+    """
+
+    _recurrence: str
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        threshold: float = 0.1,
+        input_threshold: float | None = None,
+        hidden_threshold: float | None = None,
+        track_activity: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.input_size = base.check_size("input_size", input_size)
+        self.hidden_size = base.check_size("hidden_size", hidden_size)
+        self.num_layers = base.check_size("num_layers", num_layers)
+        self.bias, self.batch_first, self.bidirectional = bias, batch_first, bidirectional
+        self.dropout = base.check_dropout(dropout)
+        self.track_activity = track_activity
+        self.input_threshold = threshold if input_threshold is None else input_threshold
+        self.hidden_threshold = threshold if hidden_threshold is None else hidden_threshold
+
+        rows = RECURRENCES[self._recurrence].gates * hidden_size
+        directions = ("", "_reverse") if bidirectional else ("",)
+        self._input_widths: dict[str, int] = {}  # By the suffix of each layer and direction.
+        for layer in range(num_layers):
+            width = len(directions) * hidden_size if layer else input_size
+            shapes: dict[str, tuple[int, ...]] = {
+                "weight_ih": (rows, width),
+                "weight_hh": (rows, hidden_size),
+            }
+            shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if bias else {}
+            for direction in directions:
+                self._input_widths[f"_l{layer}{direction}"] = width
+                for name, shape in shapes.items():
+                    parameter = torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+                    self.register_parameter(f"{name}_l{layer}{direction}", parameter)
+        self.reset_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("input_threshold", "hidden_threshold"):
+            if not 0 <= value < math.inf:
+                raise ValueError(f"expected a finite threshold of 0 or more, got {value!r}")
+            value = float(value)
+        super().__setattr__(name, value)
+
+    @property
+    def threshold(self) -> float | tuple[float, float]:
+        """The threshold, or (input, hidden) where they differ. Setting it sets both."""
+        both = self.input_threshold, self.hidden_threshold
+        return both[0] if both[0] == both[1] else both
+
+    @threshold.setter
+    def threshold(self, value: float | tuple[float, float]) -> None:
+        self.input_threshold, self.hidden_threshold = value if isinstance(value, tuple) else (value, value)
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.hidden_size)
+        for parameter in self.parameters():
+            torch.nn.init.uniform_(parameter, -bound, bound)
+
+    def flatten_parameters(self) -> None:
+        """Does nothing; programs written for torch's layers call it."""
+
+    @eager
+    def forward(
+        self,
+        x: Tensor | Events | PackedSequence,
+        state: Any = None,
+        *,
+        lengths: Lengths = None,
+        hx: Any = None,
+    ) -> tuple[Any, Any]:
+        """Returns the dense output of the last layer and the new state. `hx` is torch's name for `state`."""
+        if hx is not None:
+            if state is not None:
+                raise TypeError("expected state or hx, which are the same argument, but got both")
+            state = hx
+        if isinstance(x, PackedSequence):
+            if lengths is not None:
+                raise ValueError("expected no lengths with a PackedSequence, which has its own")
+            padded, lengths = pad_packed_sequence(x)
+            y, state = self._run(padded, state, lengths, batched=True)
+            if x.sorted_indices is not None:
+                y, lengths = y[:, x.sorted_indices], lengths[x.sorted_indices.cpu()]
+            return x._replace(data=pack_padded_sequence(y, lengths).data), state
+        if isinstance(x, Events):  # Always time first. The changes of a sparse signal need its zeros.
+            y, state = self._run(x.to_dense(), state, lengths, batched=True)
+            return y.transpose(0, 1) if self.batch_first else y, state
+        if isinstance(x, Tensor) and x.dim() == 2:
+            y, state = self._run(x.unsqueeze(1), state, lengths, batched=False)
+            return y.squeeze(1), state
+        if self.batch_first and isinstance(x, Tensor) and x.dim() == 3:
+            y, state = self._run(x.transpose(0, 1), state, lengths, batched=True)
+            return y.transpose(0, 1), state
+        return self._run(x, state, lengths, batched=True)
+
+    def _run(self, x: Any, state: Any, lengths: Lengths, batched: bool) -> tuple[Tensor, Any]:
+        x = base.check_input(type(self).__name__, x, self.input_size, self._weights("_l0")[0])
+        lengths = base.check_lengths(lengths, x)
+        hidden, memory = self._unpack_state(state, x, batched)
+        new_memory, carries, outputs = dict(memory), [], []
+        for k, suffix in enumerate(self._input_widths):
+            own = [h if len(h) == 1 else h[k : k + 1] for h in hidden]
+            carry = Carry(own, *(memory.get(name + suffix) for name in Carry._fields[1:]))
+            backwards = suffix.endswith("reverse")
+            y, carry = DeltaPass(self, RECURRENCES[self._recurrence], *self._weights(suffix)).run(
+                _reverse(x, lengths) if backwards else x, carry, lengths
+            )
+            carries.append(carry)
+            new_memory |= {
+                n + suffix: v for n, v in zip(Carry._fields[1:], carry[1:], strict=True) if v is not None
+            }
+            outputs.append(_reverse(y, lengths) if backwards else y)
+            if backwards or not self.bidirectional:
+                x, outputs = torch.cat(outputs, 2) if backwards else outputs[0], []
+                if self.dropout and self.training and k + 1 < len(self._input_widths):
+                    x = engine.dropout(x, self.dropout, memory["seed"] + (k << 32), memory["step"])
+        if "step" in memory:
+            new_memory["step"] = memory["step"] + (len(x) if lengths is None else lengths)
+        hidden = carries[0].hidden
+        if len(carries) > 1:
+            hidden = [torch.cat(parts) for parts in zip(*(carry.hidden for carry in carries), strict=True)]
+        return x, delta_state.join(tuple(hidden if batched else (h.squeeze(1) for h in hidden)), new_memory)
+
+    def _weights(self, suffix: str) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        weights = getattr(self, "weight_ih" + suffix), getattr(self, "weight_hh" + suffix)
+        if not self.bias:
+            return (*weights, None, None)
+        return (*weights, getattr(self, "bias_ih" + suffix), getattr(self, "bias_hh" + suffix))
+
+    def _unpack_state(self, state: Any, x: Tensor, batched: bool) -> tuple[Sequence[Tensor], State]:
+        """Checks the state. Returns `[passes, B, N]` hidden tensors, if any, and the memory."""
+        who, names, batch = type(self).__name__, RECURRENCES[self._recurrence].hidden, x.shape[1]
+        hidden, memory = ((), {}) if state is None else delta_state.split(state)
+        if state is not None and len(hidden) != len(names):
+            raise TypeError(f"{who} expected the state ({', '.join(names)}), got {len(hidden)} item(s)")
+        shape = (len(self._input_widths), *((batch,) if batched else ()), self.hidden_size)
+        dtype, device = x.dtype, x.device
+        for name, value in zip(names, hidden, strict=False):
+            base.check_state_tensor(who, name, value, shape, dtype, device)
+        for name, value in memory.items():
+            if name in ("seed", "step"):
+                base.check_state_tensor(who, name, value, (batch,), torch.int64, device)
+            else:
+                width = self._input_widths.get(name.removeprefix("held_input"), self.hidden_size)
+                base.check_state_tensor(who, name, value, (1, batch, width), dtype, device)
+        if (self.dropout or self.track_activity) and "step" not in memory:
+            memory = {**memory, "step": torch.zeros(batch, dtype=torch.int64, device=device)}
+        if self.dropout and "seed" not in memory:
+            memory = {**memory, "seed": base.new_seeds(batch, device, self.training)}
+        return hidden if batched else [h.unsqueeze(1) for h in hidden], memory
+
+    def extra_repr(self) -> str:
+        defaults = {"num_layers": 1, "bias": True, "batch_first": False, "dropout": 0, "bidirectional": False}
+        changed = [
+            f"{name}={getattr(self, name)}" for name, v in defaults.items() if getattr(self, name) != v
+        ]
+        return ", ".join([f"{self.input_size}, {self.hidden_size}", *changed, f"threshold={self.threshold}"])
+
+
+class DeltaLSTM(DeltaBase):
+    __doc__ = DeltaBase.__doc__
+    _recurrence = "lstm"
+
+
+class DeltaGRU(DeltaBase):
+    __doc__ = DeltaBase.__doc__
+    _recurrence = "gru"
+
+
+class DeltaRNN(DeltaBase):
+    __doc__ = DeltaBase.__doc__
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"DeltaRNN expected nonlinearity to be 'tanh' or 'relu', got {nonlinearity!r}")
+        self._recurrence = nonlinearity
+        super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
+
+    @property
+    def nonlinearity(self) -> str:
+        return self._recurrence
+
+
+@eager
+def delta_penalty(state: Any) -> Tensor:
+    """The mean size of the hidden changes that were sent, for each unit and step, summed over layers.
+
+    `state` is that of a Delta layer with `track_activity=True`, or of a model that holds some.
+    """
+    means = [
+        total.sum() / (memory["step"].sum().clamp(min=1) * total.shape[-1])
+        for memory in _memories(state)
+        for name, total in memory.items()
+        if name.startswith(ACTIVITY)
+    ]
+    if not means:
+        raise ValueError("delta_penalty expected the state of Delta layers with track_activity=True")
+    return torch.stack(means).sum()
+
+
+def _memories(state: Any) -> Iterator[State]:
+    if isinstance(state, delta_state.PairState | delta_state.SingleState):
+        yield state.memory
+    elif isinstance(state, Mapping | tuple | list):
+        for part in state.values() if isinstance(state, Mapping) else state:
+            yield from _memories(part)
+
+
+def _reverse(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """Reverses each sample within its length."""
+    if lengths is None:
+        return x.flip(0)
+    steps = torch.arange(len(x), device=x.device)[:, None]
+    return x.gather(0, torch.where(steps < lengths, lengths - 1 - steps, steps)[..., None].expand_as(x))

@@ -1,0 +1,119 @@
+"""One layer and direction of a Delta RNN, over one span of time.
+
+The running sums M = W held + b are not carried between calls. Each call computes them afresh from the held
+values, so they follow the weights through an update and their rounding errors cannot pile up.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from fewfire import engine
+from fewfire.cells import delta, options
+from fewfire.cells.protocol import hold
+
+REFRESH_STEPS = 1024  # The most steps over which a running sum can drift.
+
+# Each is told (layer, weight, held values, product, steps covered) after a dense product.
+dense_observers: list[Callable[[Any, Tensor, Tensor, Tensor, int], None]] = []
+
+
+class Carry(NamedTuple):
+    """Tensors of shape `[1, B, width]`. What is missing is zero."""
+
+    hidden: Sequence[Tensor]
+    held_input: Tensor | None
+    held_hidden: Tensor | None
+    activity: Tensor | None
+
+
+class DeltaPass(NamedTuple):
+    layer: Any
+    recurrence: delta.Recurrence
+    weight_ih: Tensor
+    weight_hh: Tensor
+    bias_ih: Tensor | None
+    bias_hh: Tensor | None
+
+    def run(self, x: Tensor, carry: Carry, lengths: Tensor | None) -> tuple[Tensor, Carry]:
+        if len(x) == 1 and lengths is None and carry.held_input is not None and not self.layer.track_activity:
+            return self._one_step(x, carry)
+        if len(x) <= REFRESH_STEPS:
+            return self._span(x, carry, lengths)
+        outputs = []
+        for k, span in enumerate(x.split(REFRESH_STEPS)):
+            left = None if lengths is None else (lengths - k * REFRESH_STEPS).clamp(0, len(span))
+            y, carry = self._span(span, carry, left)
+            outputs.append(y)
+        return torch.cat(outputs), carry
+
+    def _one_step(self, x: Tensor, carry: Carry) -> tuple[Tensor, Carry]:
+        """Lets the fresh sums include the step. In torch's layout, skipping columns would save no reads."""
+        assert carry.held_input is not None and carry.held_hidden is not None
+        held_input = hold(x, carry.held_input, self.layer.input_threshold)
+        held_hidden = hold(carry.hidden[0], carry.held_hidden, self.layer.hidden_threshold)
+        sums = self.recurrence.preactivations(
+            self._product(held_input, self.weight_ih, self.bias_ih, steps=1),
+            self._product(held_hidden, self.weight_hh, self.bias_hh, steps=1),
+        )
+        hidden = self.recurrence.update(sums, carry.hidden)
+        return hidden[0].clone(), Carry(hidden, held_input, held_hidden, None)
+
+    def _span(self, x: Tensor, carry: Carry, lengths: Tensor | None) -> tuple[Tensor, Carry]:
+        layer, recurrence, batch = self.layer, self.recurrence, x.shape[1]
+        zeros = x.new_zeros(batch, layer.hidden_size)
+        hidden = [h[0] for h in carry.hidden] or [zeros] * len(recurrence.hidden)
+        held_input = None if carry.held_input is None else carry.held_input[0]
+        held = None
+        if carry.hidden:
+            held = hold(
+                hidden[0],
+                zeros if carry.held_hidden is None else carry.held_hidden[0],
+                layer.hidden_threshold,
+            )
+        sums = recurrence.preactivations(
+            self._start(held_input, self.weight_ih, self.bias_ih, batch),
+            self._start(held, self.weight_hh, self.bias_hh, batch),
+        )
+
+        encoder_state = {"held": x.new_zeros(x.shape[1:]) if held_input is None else held_input}
+        encoded = engine.run(
+            engine.Call(
+                delta.ENCODER, {"threshold": layer.input_threshold}, x, encoder_state, lengths=lengths
+            )
+        )
+        assert encoded.events is not None
+        cell = options.extend(recurrence.cell, activity=layer.track_activity)
+        state = dict(
+            zip(recurrence.cell.state, (*hidden, zeros if held is None else held, *sums), strict=True)
+        )
+        if layer.track_activity:
+            state[options.ACTIVITY] = zeros if carry.activity is None else carry.activity[0]
+        constants = {"threshold": layer.hidden_threshold}
+        call = engine.Call(
+            cell, constants, encoded.events, state, self.weight_ih.T, self.weight_hh.T, None, lengths
+        )
+        result = engine.run(call, layer)
+        return result.outputs[0], Carry(
+            [result.state[name][None] for name in recurrence.hidden],
+            encoded.state["held"][None],
+            result.state["held"][None],
+            result.state[options.ACTIVITY][None] if layer.track_activity else None,
+        )
+
+    def _start(self, held: Tensor | None, weight: Tensor, bias: Tensor | None, batch: int) -> Tensor:
+        if held is not None:
+            return self._product(held, weight, bias, steps=0)
+        return weight.new_zeros(batch, len(weight)) if bias is None else bias.expand(batch, -1)
+
+    def _product(self, held: Tensor, weight: Tensor, bias: Tensor | None, steps: int) -> Tensor:
+        product = linear(held, weight, bias)
+        if product.dtype != weight.dtype:  # Under autocast. The sums need full precision.
+            with torch.autocast(held.device.type, enabled=False):
+                product = linear(held, weight, bias)
+        for observe in dense_observers:
+            observe(self.layer, weight, held, product, steps)
+        return product

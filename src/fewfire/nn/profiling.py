@@ -1,0 +1,270 @@
+"""Counts activity and operations, by layer, from the lists that ran."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils import _pytree
+
+from fewfire import engine
+from fewfire.engine.call import running
+from fewfire.events import Events, lists
+from fewfire.nn import delta_pass
+
+
+@dataclass
+class Operations:
+    """Totals of the weight products in one direction. Elementwise work is not counted."""
+
+    dense: int = 0  # What a dense layer does: inputs x outputs a step forward, and twice that backward.
+    accumulates: int = 0  # Done with activations that were all -1, 0 or 1.
+    multiply_accumulates: int = 0
+    weight_words: int = 0  # A weight row moves once in a step if any sample needs it.
+
+    @property
+    def effective(self) -> int:
+        return self.accumulates + self.multiply_accumulates
+
+    def __add__(self, other: Operations) -> Operations:
+        return Operations(*map(sum, zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)))
+
+
+@dataclass
+class LayerProfile:
+    """One module's totals. Rates are None for a module that emits no events."""
+
+    kind: str
+    backend: str = "torch"
+    steps: int = 0  # Summed over samples, without padding.
+    forward: Operations = field(default_factory=Operations)
+    backward: Operations = field(default_factory=Operations)
+    _slots: int = field(default=0, repr=False)
+    _listed: int = field(default=0, repr=False)
+    _fired: dict[int, Tensor] = field(default_factory=dict, repr=False)  # For each stacked pass, by unit.
+
+    @property
+    def firing_rate(self) -> float | None:
+        """The share of outputs that were not zero. For a Delta layer, of hidden changes."""
+        return sum(int(f.sum()) for f in self._fired.values()) / self._slots if self._slots else None
+
+    @property
+    def listed_share(self) -> float | None:
+        return self._listed / self._slots if self._slots else None
+
+    @property
+    def silent_units(self) -> int | None:
+        return sum(int((f == 0).sum()) for f in self._fired.values()) if self._slots else None
+
+    @property
+    def sparsity(self) -> float:
+        """The share of the dense forward operations that was skipped."""
+        return 1 - self.forward.effective / self.forward.dense if self.forward.dense else 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("kind", "backend", "steps", "firing_rate", "listed_share", "silent_units", "sparsity")
+        directions = {name: dataclasses.asdict(getattr(self, name)) for name in ("forward", "backward")}
+        return {name: getattr(self, name) for name in names} | directions
+
+
+@dataclass
+class Profile:
+    """`layers` maps each module's name to its counts. Print it for a table."""
+
+    layers: dict[str, LayerProfile] = field(default_factory=dict)
+
+    @property
+    def forward(self) -> Operations:
+        return sum((layer.forward for layer in self.layers.values()), Operations())
+
+    @property
+    def backward(self) -> Operations:
+        return sum((layer.backward for layer in self.layers.values()), Operations())
+
+    def to_dict(self) -> dict[str, dict[str, Any]]:
+        return {name: layer.to_dict() for name, layer in self.layers.items()}
+
+    def __str__(self) -> str:
+        rows = [["layer", "backend", "firing", "listed", "silent"]]
+        rows[0] += [f"{way} {count}" for way in ("fwd", "bwd") for count in ("dense", "AC", "MAC", "words")]
+        for name, layer in self.layers.items():
+            rates = [
+                "-" if rate is None else f"{rate:.2%}" for rate in (layer.firing_rate, layer.listed_share)
+            ]
+            silent = "-" if layer.silent_units is None else str(layer.silent_units)
+            counts = (*dataclasses.astuple(layer.forward), *dataclasses.astuple(layer.backward))
+            per_step = [f"{count / max(layer.steps, 1):,.0f}" for count in counts]
+            rows.append([f"{name} {layer.kind}".strip(), layer.backend, *rates, silent, *per_step])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        return "\n".join([*lines, "Operations and weight words are for one step of one sample."])
+
+
+@contextlib.contextmanager
+def profile(model: torch.nn.Module) -> Iterator[Profile]:
+    """Counts what `model` does inside the block, with the backward passes of those calls.
+
+    Covers fewfire's layers, and torch's Linear, RNN, GRU and LSTM. Counting slows the model down.
+    """
+    recorder = _Recorder(model)
+    with contextlib.ExitStack() as stack:
+        for observers, observer in [
+            (engine.observers, recorder.engine_call),
+            (delta_pass.dense_observers, recorder.delta_product),
+        ]:
+            observers.append(observer)  # type: ignore[attr-defined]
+            stack.callback(observers.remove, observer)  # type: ignore[attr-defined]
+        for module in recorder.names:
+            if isinstance(module, torch.nn.Linear | torch.nn.RNNBase):
+                stack.enter_context(module.register_forward_hook(recorder.torch_call))
+        yield recorder.profile
+
+
+class _Use(NamedTuple):
+    """How many weight rows a product touched."""
+
+    each_sample: int
+    any_sample: int
+
+
+class _Product(NamedTuple):
+    weight: Tensor
+    width: int  # Of a weight row.
+    dense_rows: int
+    nonzero: _Use
+    listed: _Use | None  # None where the input needs no gradient.
+    binary: bool = False
+
+
+class _Recorder:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.names = {module: name for name, module in model.named_modules()}
+        self.profile = Profile()
+
+    def _layer(self, module: Any) -> LayerProfile | None:
+        if module not in self.names:
+            return None
+        return self.profile.layers.setdefault(self.names[module], LayerProfile(type(module).__name__))
+
+    def engine_call(self, owner: Any, backend: str, call: engine.Call, result: engine.Result) -> None:
+        if (layer := self._layer(owner)) is None:
+            return
+        steps, batch, _ = call.inputs.shape
+        lengths = (
+            call.lengths
+            if call.lengths is not None
+            else torch.full((batch,), steps, device=call.inputs.device)
+        )
+        live = running(lengths, steps)
+        layer.backend = backend
+        if _is_first_pass(owner, call.input_weight):
+            layer.steps += int(lengths.sum())
+        products = []
+        if isinstance(call.inputs, Events) and call.input_weight is not None:
+            products.append(_sparse_product(call.input_weight, call.inputs, live, call.inputs.requires_grad))
+        elif call.input_weight is not None:
+            rows = _Use(int(lengths.sum()), int(live.any(1).sum()))
+            products.append(
+                _dense_product(call.input_weight, len(call.input_weight), rows, call.inputs.requires_grad)
+            )
+        if result.events is not None:
+            _, indices, values = lists(result.events)
+            key = 0 if call.input_weight is None else _pass_index(owner, call.input_weight)
+            fired = torch.bincount(indices[values != 0], minlength=call.units)
+            layer._fired[key] = fired + layer._fired.get(key, 0)
+            layer._listed += len(indices)
+            layer._slots += int(lengths.sum()) * call.units
+            if call.recurrent_weight is not None and steps:
+                first = values.new_zeros(batch, call.units) if call.emitted is None else call.emitted
+                previous = Events.cat([Events.from_dense(first[None]), result.events[:-1]])
+                products.append(_sparse_product(call.recurrent_weight, previous, live, True))
+        _count(layer, products, _pytree.tree_leaves(tuple(result)))
+
+    def delta_product(self, owner: Any, weight: Tensor, held: Tensor, product: Tensor, steps: int) -> None:
+        if (layer := self._layer(owner)) is None:
+            return
+        batch = held.shape[-2]
+        if _is_first_pass(owner, weight):
+            layer.steps += steps * batch
+        counted = _dense_product(weight, weight.shape[1], _Use(batch, 1), held.requires_grad)
+        _count(layer, [counted._replace(dense_rows=counted.dense_rows * steps)], [product])
+
+    def torch_call(self, module: Any, args: tuple[Any, ...], output: Any) -> None:
+        if not args or (layer := self._layer(module)) is None:
+            return
+        x = args[0].data if isinstance(args[0], PackedSequence) else args[0]
+        samples = x.shape[:-1].numel()
+        if isinstance(args[0], PackedSequence):
+            steps = len(args[0].batch_sizes)
+        elif x.dim() >= 3:
+            steps = x.shape[int(getattr(module, "batch_first", False))]
+        else:
+            steps = 1 if isinstance(module, torch.nn.Linear) else samples
+        layer.steps += samples
+        products = [
+            _dense_product(weight, weight.shape[1], _Use(samples, steps), True)
+            for name, weight in module.named_parameters()
+            if name.startswith("weight") and weight.dim() == 2
+        ]
+        _count(layer, products, _pytree.tree_leaves(output))
+
+
+def _pass_index(owner: torch.nn.Module, weight: Tensor) -> int:
+    """Tells the stacked passes of one Delta module apart."""
+    return next((k for k, p in enumerate(owner.parameters()) if p.data_ptr() == weight.data_ptr()), 0)
+
+
+def _is_first_pass(owner: torch.nn.Module, weight: Tensor | None) -> bool:
+    first = getattr(owner, "weight_ih_l0", None)
+    return first is None or weight is None or first.data_ptr() == weight.data_ptr()
+
+
+def _dense_product(weight: Tensor, sources: int, rows: _Use, needs_grad: bool) -> _Product:
+    use = _Use(rows.each_sample * sources, rows.any_sample * sources)
+    return _Product(weight, weight.numel() // sources, use.each_sample, use, use if needs_grad else None)
+
+
+def _sparse_product(weight: Tensor, events: Events, live: Tensor, needs_grad: bool) -> _Product:
+    _, indices, values = lists(events)
+    rows = lists(events).rows()
+    listed = live.flatten()[rows]
+    nonzero = listed & (values != 0)
+    step_and_source = rows // max(events.shape[1], 1) * len(weight) + indices
+
+    def use(mask: Tensor) -> _Use:
+        return _Use(int(mask.sum()), len(step_and_source[mask].unique()))
+
+    binary = bool((values[nonzero].abs() == 1).all())
+    dense_rows = int(live.sum()) * len(weight)
+    return _Product(
+        weight, weight.shape[1], dense_rows, use(nonzero), use(listed) if needs_grad else None, binary
+    )
+
+
+def _count(layer: LayerProfile, products: list[_Product], outputs: Iterable[Any]) -> None:
+    backward = Operations()
+    for product in products:
+        sums = _operations(product.nonzero, product.width, product.binary)
+        layer.forward += sums + Operations(dense=product.dense_rows * product.width)
+        backward += Operations(dense=2 * product.dense_rows * product.width)
+        if product.weight.requires_grad:
+            backward += sums
+        if product.listed is not None:
+            backward += _operations(product.listed, product.width, binary=False)
+
+    def count_backward(_: Any) -> None:
+        layer.backward += backward
+
+    if differentiable := [t for t in outputs if isinstance(t, Tensor) and t.grad_fn is not None]:
+        torch.autograd.graph.register_multi_grad_hook(differentiable, count_backward, mode="any")
+
+
+def _operations(use: _Use, width: int, binary: bool) -> Operations:
+    done = use.each_sample * width
+    return Operations(0, done if binary else 0, 0 if binary else done, use.any_sample * width)

@@ -1,0 +1,208 @@
+"""The built-in spiking layers. I is the input current plus the recurrent one; sg stops the gradient.
+
+Each takes the options of `Layer`. A constant is a number or one value for each neuron; `learn` names those
+to train (True for all), which then stay in range.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, TypedDict, Unpack
+
+import torch
+from torch import Tensor
+
+from fewfire.cells import Cell, spiking
+from fewfire.nn.base import check_size
+from fewfire.nn.constants import DECAY, POSITIVE, Constant, Learned, Range, check_range, resolve
+from fewfire.nn.layer import Layer
+from fewfire.surrogate import Boxcar, Surrogate
+
+DEFAULT_SURROGATE = Boxcar()
+
+Learn = bool | Collection[str]
+
+
+class Options(TypedDict, total=False):
+    recurrent: bool
+    bias: bool
+    dropout: float
+    cap: int | None
+    track_activity: bool
+
+
+def _noise_gain(decay: Constant) -> Tensor:
+    """The deviation of x = decay x + noise, for noise of deviation 1; bounded for decays near 1."""
+    return (1 - torch.as_tensor(decay).clamp(max=0.99) ** 2).rsqrt()
+
+
+class Firing(Layer):
+    """The checks that all layers with a threshold share."""
+
+    def __init__(
+        self,
+        cell: Cell,
+        in_features: int | None,
+        out_features: int,
+        options: Mapping[str, Any],
+        learn: Learn,
+        ranged: dict[str, tuple[Any, Range]],
+        **settings: Any,
+    ) -> None:
+        who = type(self).__name__
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"{who} got an unexpected keyword argument {unknown.pop()!r}")
+        if not isinstance(settings["surrogate"], Surrogate):
+            raise TypeError(f"{who} expected a surrogate such as Boxcar(), got {settings['surrogate']!r}")
+        if settings.get("reset", "zero") not in ("subtract", "zero"):
+            raise ValueError(f"{who} expected reset to be 'subtract' or 'zero', got {settings['reset']!r}")
+        constants = resolve(check_size("out_features", out_features), learn, **ranged)
+        super().__init__(cell, in_features, out_features, **options, **constants, **settings)
+
+    def _firing_current(self, constants: Mapping[str, Any]) -> Tensor | float:
+        threshold = torch.as_tensor(constants["threshold"])
+        return 0.8 * threshold.where(threshold > 0, 1) / self._potential_gain(constants)
+
+    def _potential_gain(self, constants: Mapping[str, Any]) -> Tensor:
+        return _noise_gain(constants["beta"])
+
+
+class LIF(Firing):
+    """Leaky integrate-and-fire: s = [u > threshold], after one of
+
+    reset="subtract":  u = beta u + I - threshold sg(s)
+    reset="zero":      u = beta u (1 - sg(s)) + I
+    """
+
+    def __init__(
+        self,
+        in_features: int | None,
+        out_features: int,
+        *,
+        beta: Constant | Learned = 0.9,
+        threshold: Constant | Learned = 1.0,
+        reset: str = "subtract",
+        surrogate: Surrogate = DEFAULT_SURROGATE,
+        learn: Learn = False,
+        **options: Unpack[Options],
+    ) -> None:
+        ranged = {"beta": (beta, DECAY), "threshold": (threshold, POSITIVE)}
+        super().__init__(
+            spiking.LIF, in_features, out_features, options, learn, ranged, reset=reset, surrogate=surrogate
+        )
+
+
+class CubaLIF(Firing):
+    """A LIF driven by a synaptic current: i = alpha i + I."""
+
+    def __init__(
+        self,
+        in_features: int | None,
+        out_features: int,
+        *,
+        alpha: Constant | Learned = 0.8,
+        beta: Constant | Learned = 0.9,
+        threshold: Constant | Learned = 1.0,
+        reset: str = "subtract",
+        surrogate: Surrogate = DEFAULT_SURROGATE,
+        learn: Learn = False,
+        **options: Unpack[Options],
+    ) -> None:
+        ranged = {"alpha": (alpha, DECAY), "beta": (beta, DECAY), "threshold": (threshold, POSITIVE)}
+        super().__init__(
+            spiking.CUBA_LIF,
+            in_features,
+            out_features,
+            options,
+            learn,
+            ranged,
+            reset=reset,
+            surrogate=surrogate,
+        )
+
+    def _potential_gain(self, constants: Mapping[str, Any]) -> Tensor:
+        both = torch.as_tensor(constants["alpha"] * constants["beta"]).clamp(max=0.98)
+        gains = _noise_gain(constants["alpha"]) * _noise_gain(constants["beta"])
+        # Smooth potentials cross the threshold less often, so they need wider swings.
+        return gains * ((1 + both) / (1 - both)) ** 0.25
+
+
+class ALIF(Firing):
+    """A LIF whose threshold is threshold + kappa a, where a = rho a + s rises with each spike."""
+
+    def __init__(
+        self,
+        in_features: int | None,
+        out_features: int,
+        *,
+        beta: Constant | Learned = 0.9,
+        rho: Constant | Learned = 0.97,
+        kappa: Constant | Learned = 0.2,
+        threshold: Constant | Learned = 1.0,
+        reset: str = "subtract",
+        surrogate: Surrogate = DEFAULT_SURROGATE,
+        learn: Learn = False,
+        **options: Unpack[Options],
+    ) -> None:
+        ranged = {
+            "beta": (beta, DECAY),
+            "rho": (rho, DECAY),
+            "kappa": (kappa, POSITIVE),
+            "threshold": (threshold, POSITIVE),
+        }
+        super().__init__(
+            spiking.ALIF, in_features, out_features, options, learn, ranged, reset=reset, surrogate=surrogate
+        )
+
+
+class AdLIF(Firing):
+    """Adaptive LIF in symplectic form, with alpha = exp(-1 / tau_u) and beta = exp(-1 / tau_w):
+
+        h = alpha u + (1 - alpha) (I - w);   s = [h > threshold]
+        u = h (1 - sg(s));                   w = beta w + (1 - beta) q (a u + b s)
+
+    Time constants are in steps. A constant given as (low, high) is drawn uniformly for each neuron and, if
+    learned, stays in that range.
+    """
+
+    def __init__(
+        self,
+        in_features: int | None,
+        out_features: int,
+        *,
+        tau_u: Constant | Learned | Range = (5.0, 25.0),
+        tau_w: Constant | Learned | Range = (60.0, 300.0),
+        a: Constant | Learned | Range = (0.0, 1.0),
+        b: Constant | Learned | Range = (0.0, 2.0),
+        q: float = 120.0,
+        threshold: Constant | Learned = 1.0,
+        surrogate: Surrogate = DEFAULT_SURROGATE,
+        learn: Learn = ("tau_u", "tau_w", "a", "b"),
+        **options: Unpack[Options],
+    ) -> None:
+        check_range("q", q, POSITIVE)
+        ranged: dict[str, tuple[Any, Range]] = {}
+        for name, value in {"tau_u": tau_u, "tau_w": tau_w, "a": a, "b": b, "threshold": threshold}.items():
+            allowed = (1e-3, math.inf) if name.startswith("tau") else POSITIVE
+            ranged[name] = value, allowed
+            if isinstance(value, tuple | list):
+                if len(value) != 2 or not allowed[0] <= value[0] < value[1] < math.inf:
+                    raise ValueError(
+                        f"expected {name} as (low, high) with {allowed[0]} <= low < high, got {value}"
+                    )
+                drawn = torch.empty(check_size("out_features", out_features), dtype=torch.float64).uniform_(
+                    *value
+                )
+                ranged[name] = drawn, (value[0], value[1])
+        super().__init__(
+            spiking.AD_LIF, in_features, out_features, options, learn, ranged, q=q, surrogate=surrogate
+        )
+
+    def constants(self) -> dict[str, Any]:
+        constants = super().constants()
+        for decay, name in [("alpha", "tau_u"), ("beta", "tau_w")]:
+            tau = constants.pop(name)
+            constants[decay] = torch.exp(-1 / tau) if isinstance(tau, Tensor) else math.exp(-1 / tau)
+        return constants
+
+    def _potential_gain(self, constants: Mapping[str, Any]) -> Tensor:
+        return 0.8 * (1 - constants["alpha"]) * _noise_gain(constants["alpha"])
