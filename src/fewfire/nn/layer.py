@@ -17,7 +17,7 @@ from fewfire.nn.base import Lengths, State
 from fewfire.nn.constants import Learned, per_unit
 
 _RESERVED = {"emitted", "seed", "step", "dropped", options.ACTIVITY}
-_ASSUMED_RATE = 0.012  # The share of active inputs for which the initial weights are scaled.
+_ASSUMED_RATE = 0.02  # The share of active inputs for which the initial weights are scaled.
 
 
 class Layer(base.SequenceModule):
@@ -86,9 +86,9 @@ class Layer(base.SequenceModule):
     def reset_parameters(self) -> None:
         """Draws weights under which the potential's fluctuations reach the threshold."""
         current = self._firing_current(self.constants())
-        for weight, gain in [(self.input_weight, 1.0), (self.recurrent_weight, 0.12)]:
+        for weight, gain in [(self.input_weight, 1.0), (self.recurrent_weight, 0.15)]:
             if weight is not None:
-                weight.normal_(std=gain / math.sqrt(max(len(weight) * _ASSUMED_RATE, 1)))
+                weight.normal_(std=gain / math.sqrt(max(len(weight) * _ASSUMED_RATE, 0.6)))
                 if len(weight) > 1:  # A net weight would keep a neuron always on or always off.
                     weight -= weight.mean(0)
                 weight *= current

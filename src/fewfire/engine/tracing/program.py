@@ -1,0 +1,113 @@
+"""Traces a cell and its backward pass."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fewfire.cells import Cell, Currents
+from fewfire.engine.tracing.constants import Signature, rebuild
+from fewfire.engine.tracing.cut import choose_saved
+from fewfire.engine.tracing.graph import Kernel, Slot
+from fewfire.engine.tracing.recorder import SHAPE, Recorder
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A traced cell. State variables are numbered in the order of `cell.state`."""
+
+    forward: Kernel
+    backward: Kernel | None  # None if traced without gradients; nothing is then saved.
+    states: int
+    gates: int
+    emits: bool
+    outputs: int
+    saved: int = 0  # Floats for each neuron and step.
+    flags: int = 0  # Masks for each neuron and step.
+    learned: tuple[int, ...] = ()  # The params that backward stores a gradient for.
+    # If false, backward stores no grad_recurrent: there is no recurrence, or it equals grad_input.
+    recurrent_apart: bool = False
+
+
+@functools.lru_cache(maxsize=512)
+def program(cell: Cell, signature: Signature, recurrent: bool, differentiable: bool) -> Program:
+    # A new thread has none of the caller's grad mode, autocast, saved-tensor hooks or dispatch modes.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_trace, cell, signature, recurrent, differentiable).result()
+
+
+def _trace(cell: Cell, signature: Signature, recurrent: bool, differentiable: bool) -> Program:
+    recorder = Recorder()
+    graph = recorder.graph
+    leaves: dict[Slot, Tensor] = {}
+
+    def leaf(kind: str, number: int, requires_grad: bool = True) -> Tensor:
+        tensor = recorder.load(Slot(kind, number), requires_grad)
+        if requires_grad:
+            leaves[Slot(f"grad_{kind}", number)] = tensor
+        return tensor
+
+    zero = recorder.bind(torch.zeros(SHAPE, dtype=torch.float32), graph.const(0.0))
+    state = {name: leaf("state", number) for number, name in enumerate(cell.state)}
+    currents = Currents(
+        tuple(leaf("input", gate) for gate in range(cell.gates)),
+        tuple(leaf("recurrent", gate) if recurrent else zero for gate in range(cell.gates)),
+    )
+    constants = rebuild(signature, lambda n: leaf("scalar", n, False), functools.partial(leaf, "param"))
+    with recorder:
+        step = cell(state, currents, constants)
+
+    results = {Slot("state", number): step.state[name] for number, name in enumerate(cell.state)}
+    results |= {Slot("output", number): output for number, output in enumerate(step.outputs)}
+    stores = {}
+    if step.emit is not None:
+        results[Slot("emit")] = step.emit.value
+        stores[Slot("listed")] = recorder.value(step.emit.listed).mask().node
+    stores |= {slot: recorder.value(tensor).real().node for slot, tensor in results.items()}
+    shape = len(cell.state), cell.gates, step.emit is not None, len(step.outputs)
+    if not differentiable:
+        return Program(graph.kernel(stores), None, *shape)
+
+    gradients = _trace_backward(recorder, results, leaves)
+    recurrent_apart = recurrent and any(
+        gradients[Slot("grad_recurrent", gate)] != gradients[Slot("grad_input", gate)]
+        for gate in range(cell.gates)
+    )
+    if not recurrent_apart:
+        gradients = {slot: node for slot, node in gradients.items() if slot.kind != "grad_recurrent"}
+    kept = choose_saved(graph, set(gradients.values()))
+    masks = [node for node in kept if graph.nodes[node].is_mask]
+    floats = [node for node in kept if node not in masks]
+    loads = {node: Slot("saved", number) for number, node in enumerate(floats)}
+    loads |= {node: Slot("flag", number) for number, node in enumerate(masks)}
+    return Program(
+        graph.kernel(stores | {slot: node for node, slot in loads.items()}),
+        graph.kernel(gradients, loads),
+        *shape,
+        saved=len(floats),
+        flags=len(masks),
+        learned=tuple(slot.number for slot in gradients if slot.kind == "grad_param"),
+        recurrent_apart=recurrent_apart,
+    )
+
+
+def _trace_backward(
+    recorder: Recorder, results: dict[Slot, Tensor], leaves: dict[Slot, Tensor]
+) -> dict[Slot, int]:
+    # Passing the gradients as grad_outputs would import sympy. The sum's own backward folds away.
+    terms = [
+        (result * recorder.load(Slot(f"grad_{slot.kind}", slot.number))).sum()
+        for slot, result in results.items()
+        if result.requires_grad
+    ]
+    found: tuple[Tensor | None, ...] = (None,) * len(leaves)
+    if terms:
+        loss = functools.reduce(torch.add, terms)
+        with recorder:
+            found = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+    return {
+        slot: recorder.graph.const(0.0) if gradient is None else recorder.value(gradient).node
+        for slot, gradient in zip(leaves, found, strict=True)
+    }
