@@ -2,6 +2,7 @@
 
 from fewfire.nn.activity import calibrate, rate_penalty
 from fewfire.nn.base import SequenceModule, detach
+from fewfire.nn.checkpointed import Checkpointed
 from fewfire.nn.constants import Learned
 from fewfire.nn.delta import DeltaGRU, DeltaLSTM, DeltaRNN, delta_penalty
 from fewfire.nn.egru import EGRU
@@ -15,6 +16,7 @@ __all__ = [
     "EGRU",
     "LIF",
     "AdLIF",
+    "Checkpointed",
     "CubaLIF",
     "DeltaGRU",
     "DeltaLSTM",

@@ -1,0 +1,7 @@
+"""Backpropagation through long sequences in bounded memory. `fewfire.nn.Checkpointed` is the way in."""
+
+from fewfire.checkpoint._inputs import Spans
+from fewfire.checkpoint._schedules import Double, Hierarchical, Remote, Standard
+from fewfire.checkpoint._stores import Disk, Host
+
+__all__ = ["Disk", "Double", "Hierarchical", "Host", "Remote", "Spans", "Standard"]

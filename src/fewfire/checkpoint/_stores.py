@@ -1,0 +1,136 @@
+"""Remote memory: where snapshots wait between the forward and the backward pass."""
+
+import contextlib
+import errno
+import os
+import tempfile
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Host:
+    """Main memory, pinned if the model is on a GPU."""
+
+
+@dataclass(frozen=True)
+class Disk:
+    """A temporary file in `folder`, or in the system's folder for those.
+
+    The file has no name, so it goes away with the process even if that is killed.
+    """
+
+    folder: str | os.PathLike[str] | None = None
+
+
+Store = Host | Disk
+
+
+def default_store(device: torch.device) -> Store:
+    return Disk() if device.type == "cpu" else Host()
+
+
+class _Medium(Protocol):
+    def write(self, step: int, data: Tensor) -> None: ...
+    def read(self, step: int, into: Tensor) -> None: ...
+    def close(self) -> None: ...
+
+
+class _HostMemory:
+    def __init__(self) -> None:
+        self._held: dict[int, Tensor] = {}
+
+    def write(self, step: int, data: Tensor) -> None:
+        self._held[step] = torch.empty_like(data, device="cpu", pin_memory=data.is_cuda).copy_(data)
+
+    def read(self, step: int, into: Tensor) -> None:
+        into.copy_(self._held.pop(step))
+
+    def close(self) -> None:
+        self._held.clear()
+
+
+class _File:
+    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+        self._folder = tempfile.gettempdir() if folder is None else os.path.expanduser(folder)
+        self._places: dict[int, tuple[int, int]] = {}  # Offset and checksum, by step.
+        with self._explained("create a file for snapshots"):
+            self._file = tempfile.TemporaryFile(buffering=0, prefix="fewfire-", dir=self._folder)  # noqa: SIM115
+
+    def write(self, step: int, data: Tensor) -> None:
+        left = data.cpu().numpy().data
+        with self._explained(f"write the snapshot of step {step}"):
+            self._places[step] = self._file.seek(0, os.SEEK_END), zlib.crc32(left)
+            while left:
+                left = left[self._file.write(left) :]
+
+    def read(self, step: int, into: Tensor) -> None:
+        offset, checksum = self._places.pop(step)
+        staged = into if into.is_cpu else torch.empty_like(into, device="cpu")
+        left = whole = staged.numpy().data
+        with self._explained(f"read the snapshot of step {step}"):
+            self._file.seek(offset)
+            while left and (count := self._file.readinto(left)):
+                left = left[count:]
+            if left or zlib.crc32(whole) != checksum:
+                raise OSError(errno.EIO, f"it is damaged ({'cut short' if left else 'wrong checksum'})")
+        into.copy_(staged)
+
+    def close(self) -> None:
+        self._file.close()
+
+    @contextlib.contextmanager
+    def _explained(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Checkpointed could not {doing} in {self._folder}: {error.strerror or error}. "
+                "To use another folder, pass store=fewfire.checkpoint.Disk(folder)",
+            ) from error
+
+
+class Link:
+    """An open store. Transfers run in order on a thread of their own, beside the computation."""
+
+    def __init__(self, store: Store) -> None:
+        self._medium: _Medium = _File(store.folder) if isinstance(store, Disk) else _HostMemory()
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="fewfire-snapshots")
+        self._stream: torch.cuda.Stream | None = None
+        # For an abandoned graph. The worker's thread ends by itself once its executor is collected.
+        self._close_medium = weakref.finalize(self, self._medium.close)
+
+    def send(self, steps: Sequence[int], buffers: Sequence[Tensor]) -> Future[None]:
+        return self._start(self._medium.write, steps, buffers)
+
+    def fetch(self, steps: Sequence[int], buffers: Sequence[Tensor]) -> Future[None]:
+        return self._start(self._medium.read, steps, buffers)
+
+    def close(self) -> None:
+        self._worker.shutdown(cancel_futures=True)
+        self._close_medium()
+
+    def _start(
+        self, move: Callable[[int, Tensor], None], steps: Sequence[int], buffers: Sequence[Tensor]
+    ) -> Future[None]:
+        beside: Any = contextlib.nullcontext()
+        if buffers[0].is_cuda:  # On the model's own stream, a copy would queue behind the next chunk.
+            device = buffers[0].device
+            self._stream = self._stream or torch.cuda.Stream(device)
+            self._stream.wait_stream(torch.cuda.current_stream(device))
+            beside = torch.cuda.stream(self._stream)
+
+        def transfer() -> None:
+            with beside:
+                for step, buffer in zip(steps, buffers, strict=True):
+                    move(step, buffer)
+
+        return self._worker.submit(transfer)
