@@ -1,0 +1,28 @@
+"""fewfire train"""
+
+import argparse
+from typing import Any
+
+from fewfire.cli import _runs
+
+
+def register(commands: Any) -> None:
+    about = "train a model from a recipe"
+    parser = commands.add_parser("train", help=about, description=about)
+    parser.add_argument(
+        "recipe", metavar="RECIPE", help="a TOML file, or a name that `fewfire recipe` lists, such as digits"
+    )
+    parser.add_argument("--out", metavar="RUN", help="the run's folder (default: a new one under runs/)")
+    _runs.add_changes(parser)
+    parser.add_argument("--device", help="a torch device (default: the recipe's)")
+    parser.add_argument("--resume", action="store_true", help="continue the run from its last save")
+    parser.set_defaults(run=_train)
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    from fewfire.training import train
+
+    changes = _runs.changes(arguments, device=arguments.device)
+    _runs.summarize(
+        train(arguments.recipe, arguments.out, changes=changes, resume=arguments.resume, log=_runs.say)
+    )

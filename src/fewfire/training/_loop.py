@@ -1,0 +1,177 @@
+"""Trains a recipe into a run."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fewfire import data, nn
+from fewfire.data import Splits
+from fewfire.training import _folder, _health, _results, _storage
+from fewfire.training._models import build_model, device_of
+from fewfire.training._progress import Progress, fingerprint
+from fewfire.training._recipe import Recipe, full_key
+from fewfire.training._run import PathLike, Run, evaluate, running, save_model
+from fewfire.training._settings import SPIKING
+from fewfire.training._trainer import Trainer, run_epoch, to_device
+
+Log = Callable[[str], None]
+_PROBE_SAMPLES = 32
+
+
+def train(
+    recipe: Recipe | PathLike,
+    out: PathLike | None = None,
+    *,
+    changes: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    log: Log | None = None,
+) -> Run:
+    """Trains, keeps the epoch that does best on the validation data, and only then tests it.
+
+    Args:
+        recipe: a `Recipe`, the name of a built-in one, or a TOML file.
+        out: the run's folder; by default a new one under `runs/`. An existing run is never replaced.
+        changes: to the recipe, such as `{"data.path": "clips", "train.epochs": 5}`.
+        resume: continue from the last save in `out`, if there is one.
+        log: is given each line of progress, as `print` could be.
+    """
+    name = recipe.data.source if isinstance(recipe, Recipe) else Path(recipe).stem
+    recipe = recipe if isinstance(recipe, Recipe) else Recipe.read(recipe)
+    folder = _folder.numbered(Path("runs", name), latest=resume) if out is None else Path(out).expanduser()
+    named = {full_key(key): value for key, value in (changes or {}).items()}
+    if isinstance(named.get("data.path"), str | os.PathLike):
+        named["data.path"] = recipe.replace({"data.path": named["data.path"]}).path
+    run = fit(recipe, named, folder, resume, log, Trainer)
+    assert run is not None
+    return run
+
+
+def fit(
+    recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool, log: Log | None, kind: type[Trainer]
+) -> Run | None:
+    """The part of `train` that every process runs. Only the leader writes, and gets the run back."""
+    leads = kind.leads()
+    log = log if leads else None
+    with contextlib.ExitStack() as stack:
+        progress = None
+        if resume and (folder / _folder.STATE).exists():
+            stack.enter_context(_folder.claimed(folder) if leads else contextlib.nullcontext())
+            progress = Progress.load(folder).resumed(recipe, changes)
+        elif leads:
+            _folder.check_free(folder)
+        recipe = progress.recipe if progress else recipe.replace(changes)
+        stack.enter_context(running(recipe))
+        splits = _load(recipe, progress, log)
+        recipe = dataclasses.replace(recipe, data=splits.settings)
+        model = initial_model(recipe, splits, progress.weights if progress else None)
+        trainer = kind(recipe, model)
+        if progress:
+            trainer.load_state(progress.trainer)
+        else:
+            progress = Progress(recipe, changes, fingerprint(splits), weights=_copy(model))
+            if leads:
+                stack.enter_context(_folder.claimed(folder))
+                _folder.check_free(folder)  # Another run may have taken it while the data was read.
+                progress.save(folder)
+        if leads:
+            _storage.write_atomically(folder / _folder.RECIPE, recipe.to_toml())
+        if log:
+            widths = "-".join(map(str, (splits.inputs, *recipe.model.hidden, len(splits.classes))))
+            size = sum(parameter.numel() for parameter in model.parameters())
+            start = f"resuming after epoch {len(progress.history)}" if progress.history else "training"
+            log(f"model: {widths} {recipe.model.cell}, {size:,} parameters; {start} in {folder}")
+        _epochs(trainer, splits, progress, folder, log)
+        if not leads:
+            return None
+        model.load_state_dict(progress.best)
+        save_model(folder, recipe, progress.best)
+        run = Run(folder, recipe, model.eval())
+        _results.write(run, splits, progress.history, progress.best_epoch)
+        return run
+
+
+def initial_model(recipe: Recipe, splits: Splits, weights: _storage.Tensors | None = None) -> nn.Sequential:
+    """The recipe's model on its device, with `weights`, or else drawn from the seed and calibrated."""
+    torch.manual_seed(recipe.train.seed)
+    model = build_model(recipe).to(device_of(recipe))
+    if weights is not None:
+        model.load_state_dict(weights)
+    elif recipe.model.cell in SPIKING and recipe.train.calibrate:
+        probe = _probe(recipe, splits)
+        nn.calibrate(model.eval(), probe.x, recipe.train.calibrate, lengths=probe.lengths)
+    return model
+
+
+def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
+    splits = data.load(recipe.data, recipe.path or None)
+    where = recipe.path or recipe.data.source
+    if len(splits.classes) < 2 or len(splits.train) == 0:
+        raise ValueError(
+            f"expected training samples of two classes or more in {where}, "
+            f"got {len(splits.train)} of {list(splits.classes)}"
+        )
+    if progress and progress.fingerprint != fingerprint(splits):
+        raise ValueError(f"cannot resume: the recordings in {where} are not those that the run began with")
+    if log:
+        sizes = (f"{len(getattr(splits, name)):,} {name}" for name in ("train", "validation", "test"))
+        log(f"data: {recipe.data.source}, {len(splits.classes)} classes; {', '.join(sizes)}")
+    if len(splits.validation) == 0:
+        warnings.warn("there is no validation data, so the run keeps its last epoch", stacklevel=4)
+    return splits
+
+
+def _epochs(trainer: Trainer, splits: Splits, progress: Progress, folder: Path, log: Log | None) -> None:
+    recipe, model = trainer.recipe, trainer.model
+    watch = _health.Watch(model, recipe, _probe(recipe, splits))
+    if trainer.leads():
+        watch.check()
+    for epoch in range(len(progress.history), recipe.train.epochs):
+        start = time.perf_counter()
+        try:
+            totals = run_epoch(trainer, splits.train, epoch, bar=log is not None)
+            progress.trainer = trainer.state()
+            if not trainer.leads():
+                continue
+            entry = {"epoch": epoch + 1, "train_loss": totals.loss / totals.samples}
+            entry |= {"train_accuracy": totals.correct / totals.samples, **_validate(trainer, splits)}
+        except FloatingPointError as error:
+            raise FloatingPointError(
+                f"stopped in epoch {epoch + 1} because {error}. The last save is intact; "
+                "try a lower train.learning_rate"
+            ) from None
+        entry = {**entry, "firing_rates": watch.check(), "seconds": time.perf_counter() - start}
+        progress.weights = _copy(model)
+        improved = progress.record(entry)
+        progress.save(folder)
+        if improved:
+            save_model(folder, recipe, progress.best)
+        if log:
+            log(_results.epoch_line(entry, recipe.train.epochs) + " *" * improved)
+
+
+def _validate(trainer: Trainer, splits: Splits) -> dict[str, float]:
+    if len(splits.validation) == 0:
+        return {}
+    result = evaluate(trainer.model, trainer.recipe, splits.validation)
+    if not math.isfinite(result.loss):
+        cause = _health.blame(trainer.model, _probe(trainer.recipe, splits))
+        raise FloatingPointError(f"the validation loss is not finite: {cause}")
+    return {"validation_loss": result.loss, "validation_accuracy": result.accuracy}
+
+
+def _probe(recipe: Recipe, splits: Splits) -> data.Batch:
+    """A fixed batch, on which to set and to watch firing rates."""
+    batch = _results.spread(splits.train, _PROBE_SAMPLES).batch(range(min(len(splits.train), _PROBE_SAMPLES)))
+    return to_device(_results.cropped(batch), torch.device(recipe.train.device))
+
+
+def _copy(model: torch.nn.Module) -> _storage.Tensors:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}

@@ -1,0 +1,141 @@
+"""Builds the network that a recipe describes."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewfire import nn, surrogate
+from fewfire.events import Events
+from fewfire.nn.base import Lengths
+from fewfire.training._recipe import Recipe
+from fewfire.training._settings import DELTA, FIRING, SPIKING, ModelSettings, describe
+
+MAX_WEIGHTS = 2**32
+
+_LAYERS: dict[str, Any] = {
+    "lif": nn.LIF,
+    "cuba-lif": nn.CubaLIF,
+    "alif": nn.ALIF,
+    "adlif": nn.AdLIF,
+    "egru": nn.EGRU,
+    "delta-lstm": nn.DeltaLSTM,
+    "delta-gru": nn.DeltaGRU,
+    "delta-rnn": nn.DeltaRNN,
+    "lstm": torch.nn.LSTM,
+    "gru": torch.nn.GRU,
+}
+_SURROGATES: dict[str, Any] = {
+    "boxcar": surrogate.Boxcar,
+    "triangle": surrogate.Triangle,
+    "superspike": surrogate.SuperSpike,
+    "atan": surrogate.ATan,
+    "sigmoid": surrogate.Sigmoid,
+}
+# Keys that a layer takes under the same name.
+_PASSED_ON = {
+    "recurrent",
+    "bias",
+    "threshold",
+    "reset",
+    "beta",
+    "alpha",
+    "rho",
+    "kappa",
+    "learn",
+    "tau_u",
+    "tau_w",
+    "q",
+}
+
+
+class Dense(nn.SequenceModule):
+    """torch's own LSTM or GRU, as a baseline. It runs over the padding too, which the readout ignores."""
+
+    def __init__(self, rnn: torch.nn.RNNBase) -> None:
+        super().__init__()
+        self.rnn = rnn
+
+    def forward(
+        self, x: Events | Tensor, state: Any = None, *, lengths: Lengths = None
+    ) -> tuple[Tensor, Any]:
+        return self.rnn(x.to_dense() if isinstance(x, Events) else x, state)
+
+
+def build_model(recipe: Recipe) -> nn.Sequential:
+    """The hidden layers and a readout, with weights drawn from torch's generator.
+
+    The recipe must list its classes, as the one in a run does.
+    """
+    settings, widths = recipe.model, (recipe.data.inputs, *recipe.model.hidden)
+    if not recipe.data.classes:
+        raise ValueError("expected the recipe to list data.classes; fewfire.data.load finds them")
+    _check_size(settings, widths)
+    modules: list[torch.nn.Module] = []
+    for inputs, units in zip(widths, settings.hidden, strict=False):
+        modules.append(_hidden_layer(recipe, inputs, units))
+        if settings.dropout and settings.cell not in FIRING:
+            modules.append(torch.nn.Dropout(settings.dropout))
+    return nn.Sequential(*modules, build_readout(settings, len(recipe.data.classes)))
+
+
+def build_readout(settings: ModelSettings, classes: int) -> nn.Readout:
+    return nn.Readout(
+        settings.hidden[-1], classes, reduce=settings.readout, beta=settings.readout_beta, bias=True
+    )
+
+
+def within_memory(model: torch.nn.Module, recipe: Recipe) -> torch.nn.Module:
+    """The module to call: the model, or a wrapper that shares its weights and keeps to `train.memory`."""
+    return nn.Checkpointed(model, memory=recipe.train.memory) if recipe.train.memory else model
+
+
+def device_of(recipe: Recipe) -> torch.device:
+    try:
+        device = torch.device(recipe.train.device)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).split("\n")[0].split(". ")[0]
+        raise ValueError(f"cannot use the device {recipe.train.device!r}: {reason}") from None
+    needed = {"cpu": "cpu"}.get(recipe.train.backend, device.type)
+    if device.type != needed:
+        raise ValueError(f"the backend {recipe.train.backend!r} does not run on the device {device}")
+    return device
+
+
+def _hidden_layer(recipe: Recipe, inputs: int, units: int) -> torch.nn.Module:
+    settings, kind = recipe.model, _LAYERS[recipe.model.cell]
+    options = {key: getattr(settings, key) for key in describe(settings, settings.cell) if key in _PASSED_ON}
+    if settings.cell in DELTA:
+        return kind(inputs, units, track_activity=recipe.train.delta_penalty > 0, **options)
+    if settings.cell not in FIRING:
+        return Dense(kind(inputs, units))
+    options |= {"dropout": settings.dropout, "cap": settings.cap or None}
+    layer = kind(inputs, units, track_activity=recipe.train.rate_penalty > 0, **options)
+    layer.surrogate = _surrogate(settings, layer.surrogate)
+    return layer
+
+
+def _surrogate(settings: ModelSettings, default: surrogate.Surrogate) -> surrogate.Surrogate:
+    chosen = default if settings.surrogate == "default" else _SURROGATES[settings.surrogate]()
+    names = [field.name for field in dataclasses.fields(chosen)]
+    if len(settings.surrogate_shape) > len(names):
+        raise ValueError(
+            f"expected model.surrogate_shape to be [{', '.join(names)}] for {type(chosen).__name__}, "
+            f"got {list(settings.surrogate_shape)}"
+        )
+    chosen = dataclasses.replace(chosen, **dict(zip(names, settings.surrogate_shape, strict=False)))
+    return surrogate.Cutoff(chosen, below=settings.cutoff) if settings.cutoff else chosen
+
+
+def _check_size(settings: ModelSettings, widths: tuple[int, ...]) -> None:
+    spiking = settings.cell in SPIKING
+    recurrent, gates = settings.recurrent or not spiking, 1 if spiking else 4
+    pairs = zip(widths, settings.hidden, strict=False)
+    weights = sum((inputs + recurrent * units) * units * gates for inputs, units in pairs)
+    if weights > MAX_WEIGHTS:
+        raise ValueError(
+            f"layers of {list(widths)} units need about {weights:,} weights, over the limit of "
+            f"{MAX_WEIGHTS:,}; lower model.hidden, or pool the input with data.resize"
+        )

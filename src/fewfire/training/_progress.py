@@ -1,0 +1,94 @@
+"""How far a run has come: what is saved after each epoch, and read back to resume."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fewfire.data import Splits
+from fewfire.training import _folder, _storage
+from fewfire.training._recipe import Recipe
+from fewfire.training._storage import Tensors
+
+_MAY_CHANGE = {"data.path", "train.epochs", "train.device", "train.backend", "train.memory"}
+_FITTED = {"data.classes", "data.mean", "data.deviation", "data.sensor"}
+
+
+@dataclass
+class Progress:
+    recipe: Recipe
+    changes: dict[str, Any]  # What the caller changed in the recipe, so that a resume need not repeat it.
+    fingerprint: str
+    threads: int = field(default_factory=torch.get_num_threads)
+    history: list[dict[str, Any]] = field(default_factory=list)
+    best_epoch: int = 0
+    weights: Tensors = field(default_factory=dict)
+    best: Tensors = field(default_factory=dict)
+    trainer: Tensors = field(default_factory=dict)
+
+    def save(self, folder: Path) -> None:
+        """One file holds it all, so that its parts cannot be from different epochs."""
+        names = ("changes", "fingerprint", "threads", "history", "best_epoch")
+        info = {"recipe": self.recipe.to_dict()} | {name: getattr(self, name) for name in names}
+        tensors = _storage.pack(weights=self.weights, best=self.best, trainer=self.trainer)
+        _storage.save(folder / _folder.STATE, "resume", tensors, info)
+
+    @staticmethod
+    def load(folder: Path) -> Progress:
+        tensors, info = _storage.load(folder / _folder.STATE, "resume")
+        groups = {group: _storage.unpack(tensors, group) for group in ("weights", "best", "trainer")}
+        return Progress(**(info | groups | {"recipe": Recipe.from_dict(info["recipe"])}))
+
+    def resumed(self, recipe: Recipe, changes: Mapping[str, Any]) -> Progress:
+        """This progress under `recipe` with `changes`, which must describe the same training."""
+        changes = self.changes | dict(changes)
+        saved, wanted = _flat(self.recipe), _flat(recipe.replace(changes))
+        for key, value in wanted.items():
+            if key not in _MAY_CHANGE and value != saved.get(key) and (value or key not in _FITTED):
+                raise ValueError(
+                    f"cannot resume with {key} = {value!r}: the run has {saved.get(key)!r}. "
+                    f"Only {', '.join(sorted(_MAY_CHANGE))} can change"
+                )
+        if wanted["train.epochs"] < len(self.history):
+            raise ValueError(
+                f"cannot resume to {wanted['train.epochs']} epochs: the run has {len(self.history)}"
+            )
+        if (threads := torch.get_num_threads()) != self.threads:
+            warnings.warn(
+                f"the run had {self.threads} threads and resumes with {threads}, so rounding may differ; "
+                f"set OMP_NUM_THREADS={self.threads} to repeat a straight run exactly",
+                stacklevel=3,
+            )
+        recipe = self.recipe.replace({key: wanted[key] for key in _MAY_CHANGE & wanted.keys()})
+        return dataclasses.replace(self, recipe=recipe, changes=changes, threads=threads)
+
+    def record(self, entry: dict[str, Any]) -> bool:
+        """Adds an epoch, and says whether it is the best so far. Without validation data, the last is."""
+        self.history.append(entry)
+        has_rival = self.best_epoch > 0 and "validation_accuracy" in entry
+        if has_rival and _merit(entry) <= _merit(self.history[self.best_epoch - 1]):
+            return False
+        self.best_epoch, self.best = len(self.history), self.weights
+        return True
+
+
+def fingerprint(splits: Splits) -> str:
+    """Of the names and labels of the samples that decide the weights."""
+    listed = [(part.names, part.labels.tolist()) for part in (splits.train, splits.validation)]
+    return hashlib.sha256(ascii(listed).encode()).hexdigest()
+
+
+def _merit(entry: Mapping[str, Any]) -> tuple[float, float]:
+    return entry["validation_accuracy"], -entry["validation_loss"]
+
+
+def _flat(recipe: Recipe) -> dict[str, Any]:
+    values = recipe.to_dict()
+    return {f"{name}.{key}": v for name in ("data", "model", "train") for key, v in values[name].items()}

@@ -1,0 +1,88 @@
+"""Tests a finished model, counts its work, and writes `metrics.json` and `report.html`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+
+import fewfire
+from fewfire.data import Batch, Samples, Splits
+from fewfire.nn.profiling import Profile, profile
+from fewfire.training import _folder, _report, _storage
+from fewfire.training._run import Run, in_batches
+from fewfire.training._trainer import to_device
+
+VERSION = 1
+PROFILED_SAMPLES = 128
+PROFILED_STEPS = 1000  # Counting runs without recomputation, so it must not see long sequences.
+
+
+def write(
+    run: Run, splits: Splits, history: Sequence[Mapping[str, Any]], best_epoch: int, **more: Any
+) -> None:
+    test = run.evaluate(splits.test) if len(splits.test) else None
+    shown = spread(splits.test if test else splits.train, PROFILED_SAMPLES)
+    layers = count_operations(run, shown).to_dict()
+    metrics = {
+        "test_accuracy": test and test.accuracy,
+        "test_loss": test and test.loss,
+        "validation_accuracy": history[best_epoch - 1].get("validation_accuracy"),
+        "best_epoch": best_epoch,
+        "epochs": len(history),
+        "training_seconds": sum(entry["seconds"] for entry in history),
+        "samples": {name: len(getattr(splits, name)) for name in ("train", "validation", "test")},
+        "parameters": sum(parameter.numel() for parameter in run.model.parameters()),
+        "backend": list(layers.values())[-1]["backend"],
+        "device": run.recipe.train.device,
+        "threads": torch.get_num_threads(),
+        "version": VERSION,
+        "fewfire": fewfire.__version__,
+        "torch": str(torch.__version__),
+        **more,
+        "classes": run.classes,
+        "layers": layers,
+        "history": history,
+        "confusion": test and test.confusion,
+    }
+    entries = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in metrics.items())
+    _storage.write_atomically(run.folder / _folder.METRICS, "{\n" + ",\n".join(entries) + "\n}\n")
+    example = to_device(cropped(shown.batch([0])), torch.device(run.recipe.train.device))
+    _storage.write_atomically(
+        run.folder / _folder.REPORT, _report.render(run, metrics, example, shown.names[0])
+    )
+
+
+def count_operations(run: Run, samples: Samples) -> Profile:
+    """Runs forward and backward as training does, and changes nothing."""
+    with profile(run.model) as counted:
+        for whole in in_batches(samples, run.recipe):
+            batch = to_device(cropped(whole), torch.device(run.recipe.train.device))
+            logits, _ = run.model(batch.x, lengths=batch.lengths)
+            cross_entropy(logits, batch.labels).backward()
+    run.model.zero_grad()
+    return counted
+
+
+def spread(samples: Samples, most: int) -> Samples:
+    """Evenly spaced samples, since a data set is often sorted by class."""
+    count = min(len(samples), most)
+    return samples.subset(k * len(samples) // count for k in range(count))
+
+
+def cropped(batch: Batch) -> Batch:
+    return Batch(batch.x[:PROFILED_STEPS], batch.lengths.clamp(max=PROFILED_STEPS), batch.labels)
+
+
+def epoch_line(entry: Mapping[str, Any], epochs: int) -> str:
+    parts = [
+        f"epoch {entry['epoch']:{len(str(epochs))}}/{epochs}",
+        f"loss {entry['train_loss']:.3f}",
+        f"train {entry['train_accuracy']:6.1%}",
+    ]
+    if "validation_accuracy" in entry:
+        parts.append(f"validation {entry['validation_accuracy']:6.1%}")
+    if rates := entry.get("firing_rates"):
+        parts.append("firing " + " ".join(f"{rate:.1%}" for rate in rates.values()))
+    return "  ".join([*parts, f"{entry['seconds']:.1f} s"])

@@ -1,0 +1,132 @@
+"""A trained model with its recipe: loading, testing and using it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fewfire import data, engine, nn
+from fewfire.data import Batch, Samples
+from fewfire.training import _folder, _storage
+from fewfire.training._models import build_model, device_of, within_memory
+from fewfire.training._recipe import Recipe
+from fewfire.training._trainer import to_device
+
+PathLike = str | os.PathLike[str]
+_LEAST_BATCH = 64  # Without gradients, a larger batch than training's costs little memory.
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`confusion[i][j]` counts the samples of class i that were taken for class j."""
+
+    accuracy: float
+    loss: float
+    samples: int
+    classes: tuple[str, ...]
+    confusion: list[list[int]]
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """What `train`, `teach` and `load_run` return. `model` is in evaluation mode."""
+
+    folder: Path
+    recipe: Recipe
+    model: nn.Sequential
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.recipe.data.classes
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The content of `metrics.json`, which a finished run has."""
+        return json.loads((self.folder / _folder.METRICS).read_text(encoding="utf-8"))
+
+    def samples(self, split: str = "test", path: PathLike | None = None) -> Samples:
+        """One split of the run's data, read from `path` if the data has moved."""
+        splits = data.load(self.recipe.data, path or self.recipe.path or None, only=(split,))
+        return getattr(splits, split)
+
+    def evaluate(self, samples: Samples | None = None) -> Evaluation:
+        """On `samples`, or by default on the test set."""
+        samples = self.samples() if samples is None else samples
+        if samples.classes != self.classes:
+            raise ValueError(f"expected samples of the classes {self.classes}, got {samples.classes}")
+        return evaluate(self.model, self.recipe, samples)
+
+    def predict(self, files: Iterable[PathLike]) -> Tensor:
+        """`[files, classes]` probabilities. Each file is encoded as the training data was."""
+        files = [files] if isinstance(files, str | os.PathLike) else files
+        batches = (data.collate([(data.encode(file, self.recipe.data), 0)]) for file in files)
+        scores = outputs(self.model, self.recipe, batches)
+        return torch.cat(scores).softmax(1) if scores else torch.empty(0, len(self.classes))
+
+
+def load_run(folder: PathLike, *, device: str = "cpu", backend: str = "auto") -> Run:
+    """Loads the best model so far of the run in `folder`. It needs only `model.safetensors`."""
+    path = Path(folder).expanduser()
+    file = path if path.is_file() else path / _folder.MODEL
+    if not file.is_file():
+        hint = "; no epoch has finished, so train with --resume" if (path / _folder.STATE).exists() else ""
+        raise FileNotFoundError(f"found no trained run in {folder}: it has no {_folder.MODEL}{hint}")
+    weights, info = _storage.load(file, "model")
+    recipe = Recipe.from_dict(info["recipe"]).replace({"device": device, "backend": backend})
+    with torch.random.fork_rng(devices=[]):
+        model = build_model(recipe)
+    model.load_state_dict(weights)
+    return Run(file.parent, recipe, model.to(device_of(recipe)).eval())
+
+
+def save_model(folder: Path, recipe: Recipe, weights: _storage.Tensors) -> None:
+    _storage.save(folder / _folder.MODEL, "model", weights, {"recipe": recipe.to_dict()})
+
+
+@contextlib.contextmanager
+def running(recipe: Recipe) -> Iterator[None]:
+    """Selects the recipe's backend, and leaves torch's generator as it was."""
+    device = device_of(recipe)
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(devices, device_type=device.type), engine.backend(recipe.train.backend):
+            yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise MemoryError(
+            "out of memory; set train.memory, or lower train.batch_size or model.hidden"
+        ) from error
+
+
+def in_batches(samples: Samples, recipe: Recipe) -> Iterator[Batch]:
+    size = recipe.train.batch_size if recipe.train.memory else max(recipe.train.batch_size, _LEAST_BATCH)
+    for start in range(0, len(samples), size):
+        yield samples.batch(range(start, min(start + size, len(samples))))
+
+
+@torch.no_grad()
+def outputs(model: nn.Sequential, recipe: Recipe, batches: Iterable[Batch]) -> list[Tensor]:
+    network, device = within_memory(model, recipe).eval(), torch.device(recipe.train.device)
+    with running(recipe):
+        moved = (to_device(batch, device) for batch in batches)
+        return [network(batch.x, lengths=batch.lengths)[0].cpu() for batch in moved]
+
+
+def evaluate(model: nn.Sequential, recipe: Recipe, samples: Samples) -> Evaluation:
+    if len(samples) == 0:
+        raise ValueError("there are no samples to evaluate; see data.test and data.validation in the recipe")
+    logits, labels = torch.cat(outputs(model, recipe, in_batches(samples, recipe))), samples.labels
+    classes = len(samples.classes)
+    confusion = torch.bincount(labels * classes + logits.argmax(1), minlength=classes**2).view(classes, -1)
+    accuracy, loss = int(confusion.trace()) / len(samples), cross_entropy(logits, labels).item()
+    return Evaluation(accuracy, loss, len(samples), samples.classes, confusion.tolist())

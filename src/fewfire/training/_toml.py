@@ -1,0 +1,84 @@
+"""Reads TOML as people save and type it, and writes it with comments."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+MAX_BYTES = 2**20
+_COMMENT_COLUMN = 28
+_HINTS = {
+    r"[\u2018\u2019\u201c\u201d]": 'use straight quotes, "',
+    r'"[^"]*\\': "write a path with / or in single quotes",
+    r"=\s*-?\d+,\d": "write a decimal with a point, and a list in [ ]",
+    r"=\s*-?\.\d": "write a 0 before the point",
+    r"(?i)=\s*(true|false|yes|no)\b": "write true or false, in lower case",
+    r"^[^=]*:": "write key = value",
+    r"=\s*[A-Za-z~./]": "put text in quotes",
+}
+
+
+def read(file: Path) -> dict[str, Any]:
+    with open(file, "rb") as stream:
+        raw = stream.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
+        raise ValueError(f"is larger than the limit for a recipe, {MAX_BYTES:,} bytes")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8 text; save the recipe as UTF-8") from None
+    lines = re.split(r"\r\n|\r|\n", text)
+    try:
+        return tomllib.loads("\n".join([*lines, ""]))
+    except RecursionError:
+        raise ValueError("is not a recipe: its lists are nested too deeply") from None
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        if place is None:
+            raise ValueError(f"is not valid TOML: {error}") from None
+        wrong = lines[int(place[1]) - 1].split(" #")[0].strip()[:100]
+        hint = next((f"; {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, wrong)), "")
+        raise ValueError(f"is not valid TOML: {error}: {wrong!r}{hint}") from None
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    """KEY=VALUE from a command line, where the shell has taken the quotes off text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise ValueError(f"expected KEY=VALUE, such as train.epochs=5, got {text!r}")
+    return key, _value(value)
+
+
+def _value(text: str) -> Any:
+    for spelling in (text, text.lower(), f"0{text}" if text.startswith(".") else text):
+        try:
+            return tomllib.loads(f"value = {spelling}")["value"]
+        except (tomllib.TOMLDecodeError, RecursionError):
+            continue
+    if text.startswith("[") and text.endswith("]"):
+        return [_value(item.strip()) for item in text.strip("[]").split(",")]
+    return text
+
+
+def write(values: Mapping[str, Any], comments: Mapping[str, Mapping[str, str]]) -> str:
+    lines = []
+    for name, entry in values.items():
+        if not isinstance(entry, Mapping):
+            lines.append(f"{name} = {_spell(entry)}")
+            continue
+        lines += ["", f"[{name}]"]
+        for key, value in entry.items():
+            lines.append(f"{f'{key} = {_spell(value)}':{_COMMENT_COLUMN}} # {comments[name][key]}")
+    return "\n".join([*lines, ""])
+
+
+def _spell(value: Any) -> str:
+    import tomli_w
+
+    if isinstance(value, list):  # tomli_w would take a line for each item.
+        return f"[{', '.join(map(_spell, value))}]"
+    return tomli_w.dumps({"value": value}).removeprefix("value = ").rstrip("\n")

@@ -1,0 +1,179 @@
+"""How batches become updates."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fewfire import nn
+from fewfire.data import Batch, Samples
+from fewfire.surrogate import Cutoff
+from fewfire.training import _health
+from fewfire.training._models import within_memory
+from fewfire.training._recipe import Recipe
+from fewfire.training._settings import TrainSettings
+from fewfire.training._storage import Tensors
+
+
+class Totals(NamedTuple):
+    """Sums over samples."""
+
+    loss: float = 0.0
+    correct: int = 0
+    samples: int = 0
+
+
+class Trainer:
+    """Trains in one process.
+
+    A subclass can spread the work over several. Each then runs the same loop with the same seeds, and so
+    calls these methods in the same order with the same arguments.
+    """
+
+    @staticmethod
+    def leads() -> bool:
+        """Whether this process validates, saves and prints."""
+        return True
+
+    def __init__(self, recipe: Recipe, model: nn.Sequential) -> None:
+        self.recipe, self.model = recipe, model
+        self.network = within_memory(model, recipe)
+        self.optimizer = build_optimizer(model.parameters(), recipe.train)
+        self.totals = Totals()
+
+    def share(self, indices: Sequence[int]) -> Sequence[int]:
+        """The samples of a batch that this process loads; at least one."""
+        return indices
+
+    def step(self, batch: Batch, indices: Sequence[int], learning_rate: float) -> None:
+        """One update. `indices` are those of the whole batch, and `batch` holds this process's share."""
+        self.optimizer.zero_grad()
+        logits, state = self.network(batch.x, lengths=batch.lengths)
+        loss = self.loss(logits, batch.labels, indices) + self.penalty(state)
+        loss.backward()
+        self.count(loss, logits, batch.labels)
+        self.update(batch, learning_rate)
+
+    def drain(self) -> Totals:
+        """Ends an epoch: finishes all work, and leaves the whole weights in the leader's `model`."""
+        totals, self.totals = self.totals, Totals()
+        return totals
+
+    def state(self) -> Tensors:
+        """What a resumed run needs besides the weights. Called after `drain`; the leader's is saved."""
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        entries = self.optimizer.state.items()
+        return {
+            f"{names[parameter]}/{key}": value for parameter, own in entries for key, value in own.items()
+        }
+
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, value in tensors.items():
+            owner, key = name.split("/")
+            parameter = self.model.get_parameter(owner)
+            self.optimizer.state[parameter][key] = value.to(parameter.device)
+
+    def loss(self, logits: Tensor, labels: Tensor, indices: Sequence[int]) -> Tensor:
+        return cross_entropy(logits, labels, label_smoothing=self.recipe.train.label_smoothing)
+
+    def penalty(self, state: Any) -> Tensor | float:
+        settings = self.recipe.train
+        if not any(getattr(module, "track_activity", False) for module in self.network.modules()):
+            return 0.0
+        if settings.rate_penalty:
+            return settings.rate_penalty * nn.rate_penalty(state, settings.target_rate)
+        return settings.delta_penalty * nn.delta_penalty(state)
+
+    def count(self, loss: Tensor, logits: Tensor, labels: Tensor) -> None:
+        so_far, correct = self.totals, int((logits.argmax(1) == labels).sum())
+        self.totals = Totals(
+            so_far.loss + loss.item() * len(labels), so_far.correct + correct, so_far.samples + len(labels)
+        )
+
+    def update(self, batch: Batch, learning_rate: float) -> None:
+        """Clips and applies the gradient, unless it or the loss is not finite."""
+        norm = torch.nn.utils.get_total_norm(
+            [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        )
+        if not math.isfinite(self.totals.loss + norm.item()):
+            what = "gradient" if math.isfinite(self.totals.loss) else "loss"
+            raise FloatingPointError(f"the {what} is not finite: {_health.blame(self.model, batch)}")
+        if 0 < self.recipe.train.clip < norm:
+            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), self.recipe.train.clip, norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.optimizer.step()
+
+
+def build_optimizer(parameters: Iterable[Tensor], settings: TrainSettings) -> torch.optim.Optimizer:
+    everything = list(parameters)
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in everything if p.dim() > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in everything if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, settings.learning_rate, settings.momentum)
+    return torch.optim.AdamW(groups, settings.learning_rate, (settings.momentum, 0.999), fused=True)
+
+
+def learning_rate(settings: TrainSettings, update: int, updates: int) -> float:
+    rising = math.ceil(settings.warmup * updates)
+    if update < rising:
+        return settings.learning_rate * (update + 1) / rising
+    if settings.schedule == "constant":
+        return settings.learning_rate
+    return settings.learning_rate * (1 + math.cos(math.pi * (update - rising) / (updates - rising))) / 2
+
+
+def run_epoch(trainer: Trainer, samples: Samples, epoch: int, bar: bool = False) -> Totals:
+    """Everything random is a function of the seed and the epoch, so a save needs no generator's state."""
+    from tqdm import tqdm
+
+    settings, model = trainer.recipe.train, trainer.model
+    random = np.random.default_rng([settings.seed, epoch])
+    torch.manual_seed(int(random.integers(2**63)))
+    order = random.permutation(len(samples)).tolist()
+    groups = [
+        order[start : start + settings.batch_size] for start in range(0, len(order), settings.batch_size)
+    ]
+    batches = _prefetched(samples.augmented(settings.seed, epoch), map(trainer.share, groups))
+    cutoffs: dict[Any, Cutoff] = {
+        layer: cut
+        for layer in model.modules()
+        if settings.anneal and isinstance(cut := getattr(layer, "surrogate", None), Cutoff)
+    }
+    device = torch.device(settings.device)
+    model.train()
+    try:
+        with tqdm(groups, f"epoch {epoch + 1}", leave=False, delay=1, disable=None if bar else True) as shown:
+            for update, (indices, batch) in enumerate(zip(shown, batches, strict=True), epoch * len(groups)):
+                for layer, cut in cutoffs.items():
+                    layer.surrogate = cut.annealed(update)
+                rate = learning_rate(settings, update, settings.epochs * len(groups))
+                trainer.step(to_device(batch, device), indices, rate)
+        return trainer.drain()
+    finally:
+        for layer, cut in cutoffs.items():
+            layer.surrogate = cut
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    return batch if device.type == "cpu" else Batch(*(part.to(device) for part in batch))  # type: ignore[arg-type]
+
+
+def _prefetched(samples: Samples, groups: Iterable[Sequence[int]]) -> Iterator[Batch]:
+    """Builds the next batch on another thread while the present one trains."""
+    with ThreadPoolExecutor(1) as loader:
+        ready = None
+        for indices in groups:
+            coming = loader.submit(samples.batch, indices)
+            if ready is not None:
+                yield ready.result()
+            ready = coming
+        if ready is not None:
+            yield ready.result()

@@ -1,0 +1,151 @@
+"""The report's plots, for notebooks. Each draws on `ax`, or on a new pyplot figure, and returns the axes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from fewfire.events import Events, lists
+from fewfire.nn.profiling import Profile
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["activity", "confusion_matrix", "learning_curves", "operations", "raster"]
+
+_BLUE, _ORANGE, _GREY = "#1f63b5", "#d9730d", "#c3c9d1"
+_MOST_NAMES, _MOST_COUNTS, _LONGEST_NAME = 40, 20, 24
+Layers = Profile | Mapping[str, Mapping[str, Any]]
+
+
+def learning_curves(
+    history: Sequence[Mapping[str, Any]], metric: str = "accuracy", *, ax: Axes | None = None
+) -> Axes:
+    """The "accuracy", "loss" or "firing_rates" in `run.metrics["history"]`, by epoch."""
+    if metric not in ("accuracy", "loss", "firing_rates"):
+        raise ValueError(f"expected the metric 'accuracy', 'loss' or 'firing_rates', got {metric!r}")
+    ax, epochs = _axes(ax), [entry["epoch"] for entry in history]
+    if metric == "firing_rates":
+        curves = {f"layer {name}": [entry[metric][name] for entry in history] for name in history[0][metric]}
+    else:
+        splits = [split for split in ("train", "validation") if f"{split}_{metric}" in history[0]]
+        curves = {split: [entry[f"{split}_{metric}"] for entry in history] for split in splits}
+    for index, (name, values) in enumerate(curves.items()):
+        colour = (_BLUE, _ORANGE)[index] if len(curves) <= 2 else None
+        ax.plot(epochs, values, label=name, color=colour, marker="." if len(epochs) <= 30 else "")
+    ax.set(xlabel="epoch", ylabel=metric.replace("_rates", " rate"))
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    if metric != "accuracy":
+        ax.set_ylim(0, 1.1 * max((max(values) for values in curves.values()), default=0) or 1)
+    if metric != "loss":
+        ax.yaxis.set_major_formatter(_percent)
+    if curves:
+        ax.legend(frameon=False)
+    return ax
+
+
+def confusion_matrix(
+    confusion: Sequence[Sequence[int]], classes: Sequence[str], *, ax: Axes | None = None
+) -> Axes:
+    """Rows are true classes, and each is shaded by its own total."""
+    ax, counts = _axes(ax), np.asarray(confusion)
+    if counts.shape != (len(classes),) * 2:
+        raise ValueError(f"expected {len(classes)} x {len(classes)} counts, got {list(counts.shape)}")
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    ax.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="nearest")  # Shows rare errors.
+    ax.set(xlabel="predicted", ylabel="true")
+    if len(classes) <= _MOST_NAMES:
+        names = [_short(name) for name in classes]
+        style: dict[str, Any] = {"parse_math": False, "fontsize": "small" if len(names) > 12 else None}
+        ax.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2), **style)
+        ax.set_yticks(range(len(names)), names, **style)
+    if len(classes) <= _MOST_COUNTS:
+        for row, column in zip(*counts.nonzero(), strict=True):
+            colour = "white" if shares[row, column] > 0.35 else "black"
+            ax.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=8)
+    return ax
+
+
+def raster(x: Events | Tensor, sample: int = 0, *, ax: Axes | None = None) -> Axes:
+    """One sample of `[T, B, N]`: a dot for each event, orange if negative, or an image of a dense tensor."""
+    if len(x.shape) != 3 or not 0 <= sample < x.shape[1]:
+        raise ValueError(f"expected [steps, batch, units] with a sample {sample}, got {list(x.shape)}")
+    ax, (steps, _, units) = _axes(ax), x.shape
+    x = x[:, sample : sample + 1].detach().to("cpu")
+    if isinstance(x, Events):
+        entries = lists(x)
+        sent = entries.values != 0
+        times, sources, values = (
+            part[sent].numpy() for part in (entries.rows(), entries.indices, entries.values)
+        )
+        size = 2.5 if max(steps, units) <= 300 else 1.5
+        for chosen, colour in [(values > 0, _BLUE), (values < 0, _ORANGE)]:
+            ax.plot(times[chosen], sources[chosen], ".", color=colour, ms=size, mew=0, rasterized=True)
+    else:
+        ax.imshow(x[:, 0].T.float().numpy(), aspect="auto", origin="lower", interpolation="nearest")
+    ax.set(xlabel="step", ylabel="unit", xlim=(-0.5, steps - 0.5), ylim=(-0.5, units - 0.5))
+    return ax
+
+
+def activity(layers: Layers, *, ax: Axes | None = None) -> Axes:
+    """Firing rate and listed share by layer, from a `fewfire.profile` or `run.metrics["layers"]`."""
+    firing = {name: layer for name, layer in _labelled(layers).items() if layer["firing_rate"] is not None}
+    bars = {name: (layer["listed_share"], layer["firing_rate"]) for name, layer in firing.items()}
+    ax = _paired_bars(_axes(ax), bars, ("listed for a gradient", "firing"), "{:.1%}")
+    ax.set_xlabel("share of units in a step")
+    ax.xaxis.set_major_formatter(_percent)
+    return ax
+
+
+def operations(layers: Layers, *, ax: Axes | None = None) -> Axes:
+    """Operations done against a dense layer's, forward and backward together, from the same counts."""
+    bars = {}
+    for name, layer in _labelled(layers).items():
+        ways, steps = (layer["forward"], layer["backward"]), max(layer["steps"], 1)
+        done = sum(way["accumulates"] + way["multiply_accumulates"] for way in ways)
+        bars[name] = (sum(way["dense"] for way in ways) / steps, done / steps)
+    ax = _paired_bars(_axes(ax), bars, ("dense", "done"), "{:,.0f}")
+    ax.set_xlabel("operations for one step of one sample")
+    ax.xaxis.set_major_formatter("{x:,.0f}")
+    return ax
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def _labelled(layers: Layers) -> dict[str, Mapping[str, Any]]:
+    counts = layers.to_dict() if isinstance(layers, Profile) else layers
+    return {f"{name} {layer['kind']}".strip(): layer for name, layer in counts.items()}
+
+
+def _paired_bars(
+    ax: Axes, bars: Mapping[str, tuple[float, float]], names: tuple[str, str], form: str
+) -> Axes:
+    places = np.arange(len(bars))
+    for side, colour in enumerate((_GREY, _BLUE)):
+        values = [pair[side] for pair in bars.values()]
+        drawn = ax.barh(places + 0.38 * side - 0.19, values, 0.36, color=colour, label=names[side])
+        ax.bar_label(drawn, [form.format(value) for value in values], padding=3, size=8)
+    ax.set_yticks(places, list(bars), parse_math=False)
+    ax.locator_params(axis="x", nbins=4)
+    ax.margins(x=0.2)
+    ax.invert_yaxis()
+    ax.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
+    return ax
+
+
+def _percent(value: float, _: Any) -> str:
+    return f"{round(100 * value, 4):g}%"
+
+
+def _short(name: str) -> str:
+    name = "".join(character if character.isprintable() else " " for character in name)
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "\u2026"
