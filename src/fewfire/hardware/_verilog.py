@@ -1,0 +1,26 @@
+"""The core as Verilog."""
+
+import re
+
+from fewfire.hardware._config import Config
+
+MODULE = "fewfire_core"
+
+# Generated code leans on Verilog's implicit widths and on full case coverage, which Verilator lints.
+_LINT_RULES = ("WIDTH", "CASEINCOMPLETE")
+_DOTTED_MODULE = re.compile(rf"\\({MODULE}\.\S+)")
+_MEMORY_CONTENTS = re.compile(r"^ *initial begin\n(?: *\S+ ?\[\d+\] = \d+'h\w+;\n)+ *end\n", re.MULTILINE)
+
+
+def to_verilog(config: Config | None = None) -> str:
+    """One self-contained Verilog-2005 file, whose top module is `fewfire_core`."""
+    from fewfire.hardware._rtl import Core  # noqa: I001 - first, as it names the extra that is missing
+    from amaranth.back import verilog
+
+    config = config or Config()
+    text = verilog.convert(Core(config), name=MODULE, emit_src=False, strip_internal_attrs=True)
+    # Amaranth gives every memory initial contents. The core needs none, and an SRAM macro has none.
+    text = _MEMORY_CONTENTS.sub("", text)
+    text = _DOTTED_MODULE.sub(lambda name: name[1].replace(".", "_"), text)
+    off, on = ("".join(f"/* verilator lint_{to} {rule} */\n" for rule in _LINT_RULES) for to in ("off", "on"))
+    return f"// fewfire's Delta RNN training core: {config}\n{off}{text}{on}"
