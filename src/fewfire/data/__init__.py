@@ -1,8 +1,20 @@
 """Readers, encoders and batching for recordings of events and audio."""
 
 from fewfire.data._collate import Batch, collate
-from fewfire.data._load import Splits, encode, load
+from fewfire.data._load import Splits, encode, load, load_examples
+from fewfire.data._propose import propose
 from fewfire.data._samples import Samples
 from fewfire.data._settings import SOURCES, Settings
 
-__all__ = ["SOURCES", "Batch", "Samples", "Settings", "Splits", "collate", "encode", "load"]
+__all__ = [
+    "SOURCES",
+    "Batch",
+    "Samples",
+    "Settings",
+    "Splits",
+    "collate",
+    "encode",
+    "load",
+    "load_examples",
+    "propose",
+]

@@ -1,10 +1,12 @@
 """Reads audio and turns it into log-mel bands."""
 
 import functools
+import itertools
 import os
-import struct
+import re
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from fewfire.data._settings import MAX_STEPS, Settings
 _NATIVE = "wav wave flac ogg oga opus mp3 aif aiff aifc au snd caf w64 rf64 sph"
 _THROUGH_FFMPEG = "m4a aac mp4 webm wma amr 3gp mka"
 SUFFIXES = frozenset(f".{name}" for name in f"{_NATIVE} {_THROUGH_FFMPEG}".split())
+_FFMPEG_MAGIC = (b"\x1a\x45\xdf\xa3", b"\x30\x26\xb2\x75", b"#!AMR")  # Matroska, Windows Media, AMR
 MAX_SAMPLES = 2**29  # Of all channels together: 90 minutes of stereo at 48 kHz.
 _BLOCK = 4096  # Frames transformed at a time, which bounds memory.
 
@@ -22,18 +25,37 @@ def read_audio(path: Path) -> tuple[np.ndarray, int]:
     import soundfile
 
     with open(path, "rb") as file:
-        _check_complete(file.read(4096), os.fstat(file.fileno()).st_size)
+        head = file.read(4096)
+    if not head:
+        raise ValueError("is empty")
     try:
-        with soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path) as sound:
-            _check_size(sound.frames * sound.channels)
-            channels, rate = sound.read(dtype="float32", always_2d=True), sound.samplerate
+        if head[4:8] == b"ftyp" or head.startswith(_FFMPEG_MAGIC) or path.suffix.lower() == ".aac":
+            channels, rate = _read_with_ffmpeg(path)
+        else:
+            with soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path) as sound:
+                channels, rate = _read_all(sound), sound.samplerate
+                _check_complete(sound, len(channels), head)
     except soundfile.LibsndfileError as error:
-        raise ValueError(f"cannot be read as audio: {error.error_string}") from None
+        raise ValueError(f"is truncated, damaged or not audio: {error.error_string}") from None
+    except TypeError:  # soundfile asks for the rate of a .raw file.
+        raise ValueError("has no header that describes its audio; convert it to WAV") from None
     if len(channels) == 0:
         raise ValueError("holds no audio")
-    if not np.isfinite(channels).all():
-        raise ValueError("holds audio samples that are not finite")
+    if not 100 <= rate <= 3_072_000:
+        raise ValueError(f"has a sample rate of {rate} Hz, which is not that of audio")
+    if not (np.abs(channels) <= 2**32).all():
+        raise ValueError("holds audio samples that are not finite, or far beyond full scale")
     return channels.mean(axis=1), rate
+
+
+def _read_all(sound: Any) -> np.ndarray:
+    if sound.frames < 2**62:  # The length of a stream may be unknown.
+        _check_size(sound.frames * sound.channels)
+    blocks: list[np.ndarray] = []
+    while not blocks or len(blocks[-1]) == 2**16:
+        blocks.append(sound.read(2**16, dtype="float32", always_2d=True))
+        _check_size(len(blocks) * blocks[0].size)
+    return np.concatenate(blocks)
 
 
 def _check_size(samples: int) -> None:
@@ -41,20 +63,47 @@ def _check_size(samples: int) -> None:
         raise ValueError(f"holds more audio samples than the limit of {MAX_SAMPLES:,}; cut it into clips")
 
 
-def _check_complete(head: bytes, size: int) -> None:
-    """libsndfile reads what is left of a truncated file without complaint."""
-    if size == 0:
-        raise ValueError("is empty")
-    order = {b"RIFF": "<", b"RIFX": ">", b"FORM": ">"}.get(head[:4])
-    place = 12
-    while order and place + 8 <= len(head):
-        name, length = struct.unpack_from(order + "4sI", head, place)
-        place += 8 + length
-        if name in (b"data", b"SSND"):
-            if place > size and length < 0x7FFF_0000:  # A recorder that streams writes a huge length.
-                raise ValueError(f"is truncated: its header promises {place:,} bytes, and it has {size:,}")
-            return
-        place += length % 2
+def _check_complete(sound: Any, frames: int, head: bytes) -> None:
+    """libsndfile reads what is left of a truncated file, and complains only in its log."""
+    sizes = re.findall(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)", sound.extra_info)
+    counted = re.search(rb"sample_count -i (\d+)", head) if sound.format == "NIST" else None
+    if (
+        # A recorder that streams writes a huge length.
+        any(int(found) < int(promised) < 0x7FFF_0000 for promised, found in sizes)
+        or "lacks an end-of-stream" in sound.extra_info
+        or (counted and frames < int(counted[1]))
+        or (frames < sound.frames < 2**62 and (sound.format != "MP3" or re.search(b"Xing|Info", head)))
+    ):
+        raise ValueError(f"is truncated: it ends after {frames / sound.samplerate:.3g} s")
+
+
+def _read_with_ffmpeg(path: Path) -> tuple[np.ndarray, int]:
+    try:
+        import av
+    except ImportError:
+        raise ImportError(f"{path} needs a decoder: pip install 'fewfire[audio]'") from None
+    blocks, count = [np.empty(0, np.float32)], 0
+    try:
+        # Without protocols, a playlist in disguise cannot make FFmpeg open anything else.
+        with (
+            open(path, "rb") as file,
+            av.open(file, "r", options={"protocol_whitelist": "none"}) as container,
+        ):
+            if not container.streams.audio:
+                raise ValueError("holds no audio")
+            stream = container.streams.audio[0]
+            convert, rate = av.AudioResampler("flt", rate=stream.rate or None), stream.rate
+            for frame in itertools.chain(container.decode(stream), [None]):
+                for part in convert.resample(frame):
+                    blocks.append(part.to_ndarray().reshape(part.samples, -1).mean(axis=1))
+                    _check_size(count := count + part.samples)
+            # The duration of a bare stream is only an estimate, and a film's is that of its longest stream.
+            exact = container.format.name not in ("aac", "amr") and len(container.streams) == 1
+            if exact and rate and count / rate < 0.98 * (container.duration or 0) / av.time_base - 0.15:
+                raise ValueError(f"is truncated: it ends after {count / rate:.3g} s")
+    except av.FFmpegError as error:
+        raise ValueError(f"is truncated, damaged or not audio: {error.strerror}") from None
+    return np.concatenate(blocks)[:, None], rate
 
 
 def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
@@ -62,8 +111,6 @@ def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
     from scipy.fft import rfft
 
     hop, width = round(settings.dt * settings.sample_rate), round(settings.window * settings.sample_rate)
-    if not 100 <= rate <= 3_072_000:
-        raise ValueError(f"has a sample rate of {rate} Hz, which is not that of audio")
     _check_size(len(wave) * settings.sample_rate // rate)
     if rate != settings.sample_rate:
         from scipy.signal import resample_poly
@@ -81,12 +128,9 @@ def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
         width, settings.sample_rate, settings.bands, settings.low, settings.high
     )
     power = np.empty((steps, settings.bands), np.float32)
-    with np.errstate(over="ignore", invalid="ignore"):
-        for start in range(0, steps, _BLOCK):
-            spectrum = rfft(frames[start : start + _BLOCK] * window, size)
-            power[start : start + _BLOCK] = (spectrum.real**2 + spectrum.imag**2) @ filters
-    if not np.isfinite(power).all():
-        raise ValueError(f"holds audio samples as large as {np.abs(wave).max():.3g}, where 1 is full scale")
+    for start in range(0, steps, _BLOCK):
+        spectrum = rfft(frames[start : start + _BLOCK] * window, size)
+        power[start : start + _BLOCK] = (spectrum.real**2 + spectrum.imag**2) @ filters
     return 10 * np.log10(power + np.float32(10 ** (settings.floor / 10)))
 
 

@@ -1,63 +1,67 @@
 """Random changes to one training sample."""
 
 import functools
+import hashlib
+import math
+import struct
 
 import numpy as np
 
 from fewfire.data._settings import MAX_STEPS, Settings, grid_of
 from fewfire.data._sparse import Sparse
 
-_DB = np.float32(np.log(10) / 10)
+Draws = list[float]
 
 
 def is_augmented(s: Settings) -> bool:
     return any((s.shift, s.stretch, s.jitter, s.drop, s.noise, s.gain))
 
 
-def augment_events(sample: Sparse, settings: Settings, random: np.random.Generator) -> Sparse:
+def draws_for(seed: int, epoch: int, name: str) -> Draws:
+    """Twelve numbers, uniform on [0, 1). A hash costs a tenth of seeding a generator."""
+    digest = hashlib.blake2b(
+        f"{seed} {epoch} {name}".encode(errors="surrogateescape"), digest_size=48
+    ).digest()
+    return [word / 2**32 for word in struct.unpack("<12I", digest)]
+
+
+def augment_events(sample: Sparse, settings: Settings, draws: Draws) -> Sparse:
     from fewfire.data._kernels import warp_events
 
-    shift, stretch, dx, dy, noise, seed = random.random(6).tolist()
-    grid = grid_of(settings)
-    dx, dy = (round((2 * d - 1) * (int(settings.jitter) + 0.5)) for d in (dx, dy))
-    moved = _moved(grid, dx if grid[0] > 1 else 0, dy if grid[1] > 1 else 0)
-    edges = _edges(sample.steps, settings, shift, stretch)
+    shift, stretch, dx, dy, noise, seed = draws[:6]
+    grid, reach = grid_of(settings), int(settings.jitter)
+    moves = [
+        int(d * (2 * reach + 1)) - reach if side > 1 else 0 for d, side in ((dx, grid[0]), (dy, grid[1]))
+    ]
+    moved = (_remembered_move if grid[0] * grid[1] <= 2**14 else _move)(grid, *moves)
     added = int(noise * settings.noise * int(sample.values.sum())) if settings.noise else 0
-    return Sparse(*warp_events(*sample, moved, edges, settings.drop, added, int(seed * 2**32)))
+    timing = _timing(sample.steps, settings, shift, stretch)
+    return Sparse(*warp_events(*sample, moved, *timing, settings.drop, added, int(seed * 2**32)))
 
 
-def augment_levels(levels: np.ndarray, settings: Settings, random: np.random.Generator) -> np.ndarray:
+def augment_levels(levels: np.ndarray, settings: Settings, draws: Draws) -> np.ndarray:
     """Changes `[T, bands]` levels in dB much as the same change to the sound would."""
-    from fewfire.data._kernels import warp_levels
+    from fewfire.data._kernels import mix_levels, warp_levels
 
-    shift, stretch, jitter, gain, noise, colour, *masks = random.random(10).tolist()
-    edges = _edges(len(levels), settings, shift, stretch)
-    levels = warp_levels(levels, (edges[:-1] + edges[1:] - 1) / 2, (2 * jitter - 1) * settings.jitter)
+    shift, stretch, jitter, gain, noise, colour, seed, *masks = draws
+    timing = _timing(len(levels), settings, shift, stretch)
+    levels = warp_levels(levels, *timing, (2 * jitter - 1) * settings.jitter)
     if settings.gain or settings.noise:
-        floor = np.float32(10 ** (settings.floor / 10))
-        power = np.maximum(np.exp(levels * _DB) - floor, 0)
-        if settings.noise:
-            slope = np.exp(np.arange(settings.bands, dtype=np.float32) * ((4 * colour - 3) / settings.bands))
-            slope *= (noise**2 * settings.noise) ** 2 * power.sum() / (len(power) * slope.sum())
-            power += slope * (0.5 + random.random(power.shape, np.float32))
-        levels = np.log(power * 10 ** ((2 * gain - 1) * settings.gain / 10) + floor) / _DB
-    for view, size, place in ((levels, *masks[:2]), (levels.T, *masks[2:])) if settings.drop else ():
+        share = (noise**2 * settings.noise) ** 2  # Squared once for mostly light noise, and once for power.
+        decibels = (2 * gain - 1) * settings.gain
+        levels = mix_levels(levels, settings.floor, decibels, share, 4 * colour - 3, int(seed * 2**32))
+    for view, size, place in ((levels, *masks[:2]), (levels.T, *masks[2:4])) if settings.drop else ():
         length = round(size * settings.drop * len(view))
         start = int(place * (len(view) - length + 1))
         view[start : start + length] = settings.mean
     return levels
 
 
-def _edges(steps: int, settings: Settings, shift: float, stretch: float) -> np.ndarray:
-    """Where each new step starts and ends, in old steps. `shift` and `stretch` are uniform on [0, 1)."""
+def _timing(steps: int, settings: Settings, shift: float, stretch: float) -> tuple[int, float, float]:
+    """The new number of steps, and the scale and delay in: new time = scale * old time + delay."""
     scale = 1 + (2 * stretch - 1) * settings.stretch
-    delay = (2 * shift - 1) * min(settings.shift / settings.dt, steps / 2)
-    length = settings.steps or min(max(int(np.ceil(steps * scale + delay)), 1), MAX_STEPS)
-    return (np.arange(length + 1) - delay) / scale
-
-
-def _moved(grid: tuple[int, int, int], dx: int, dy: int) -> np.ndarray:
-    return _cached_move(grid, dx, dy) if grid[0] * grid[1] <= 2**15 else _move(grid, dx, dy)
+    delay = (2 * shift - 1) * min(settings.shift / settings.dt, steps * scale / 2)
+    return settings.steps or min(max(math.ceil(steps * scale + delay), 1), MAX_STEPS), scale, delay
 
 
 def _move(grid: tuple[int, int, int], dx: int, dy: int) -> np.ndarray:
@@ -69,4 +73,4 @@ def _move(grid: tuple[int, int, int], dx: int, dy: int) -> np.ndarray:
     return np.where(inside, places, places.size).astype(np.uint32).ravel()
 
 
-_cached_move = functools.lru_cache(maxsize=256)(_move)
+_remembered_move = functools.lru_cache(maxsize=256)(_move)

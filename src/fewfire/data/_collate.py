@@ -1,5 +1,7 @@
 """Pads samples into one time-major batch."""
 
+import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fewfire.data._recording import bin_recording, recording_of
-from fewfire.data._settings import check_sensor
+from fewfire.data._settings import MAX_STEPS, check_sensor
 from fewfire.data._sparse import Sparse
 from fewfire.events import Events
 
@@ -57,8 +59,14 @@ def collate(
         )
     sensor = tuple(map(int, sensor))
     check_sensor(sensor)
-    binned = [bin_recording(recording_of(item), sensor, dt, t0, steps, warn=True)[0] for item in items]
-    return pad_sparse(binned, int(np.prod(sensor)), _stack(labels))
+    if not (0 < dt < math.inf and math.isfinite(t0 or 0) and 0 <= (steps or 0) <= MAX_STEPS):
+        raise ValueError(
+            f"expected a positive dt, a finite t0 and at most {MAX_STEPS:,} steps, got {dt}, {t0} and {steps}"
+        )
+    binned = [bin_recording(recording_of(item), sensor, dt, t0, steps) for item in items]
+    if any(cropped for _, cropped in binned):  # Without counts, so that Python shows it once.
+        warnings.warn(f"cropped events that lie before t0={t0} or after steps={steps}", stacklevel=2)
+    return pad_sparse([sample for sample, _ in binned], math.prod(sensor), _stack(labels))
 
 
 def pad_sparse(samples: Sequence[Sparse], size: int, labels: Tensor) -> Batch:

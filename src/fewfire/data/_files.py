@@ -1,11 +1,17 @@
 """Finding files in folders as people have them, and naming a file in its errors."""
 
 import contextlib
+import functools
+import itertools
 import os
 import re
+import tempfile
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import IO
+
+import platformdirs
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "icon\r"}
 
@@ -18,7 +24,8 @@ def naming(path: Path | str) -> Iterator[None]:
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     except OSError as error:
-        kind = type(error) if error.errno else ValueError  # Decoders report bad contents as OSError.
+        # Decoders report bad contents as a plain OSError.
+        kind = ValueError if type(error) is OSError and not error.errno else type(error)
         raise kind(f"{path}: {error.strerror or error}") from error
 
 
@@ -56,6 +63,62 @@ def child(folder: Path, name: str) -> Path | None:
     wanted = text_of(name).lower()
     listed = entries(folder) if folder.is_dir() else []
     return next((Path(entry) for entry in listed if text_of(entry.name).lower() == wanted), None)
+
+
+def needed(folder: Path, name: str) -> Path:
+    found = child(folder, name)
+    if found is None:
+        raise FileNotFoundError(f"{folder} has no {name}, which belongs to this data set")
+    return found
+
+
+def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
+    """Every file below a folder. Links are followed, unless they lead in a circle."""
+    if (real := os.path.realpath(folder)) not in above:
+        for entry in entries(folder):
+            yield from walk(Path(entry), (*above, real)) if entry.is_dir() else [Path(entry)]
+
+
+class Finder:
+    """Finds the files that a table names, even if it was written on another system."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def find(self, name: str, line: int) -> Path:
+        written = Path(name.replace("\\", "/"))
+        for path in (self._root / written, self._root.resolve().parent / written):
+            if os.path.isfile(path):
+                return Path(os.path.normpath(path)) if ".." not in written.parts else path.resolve()
+        found = self._endings.get(_folded(written), [])
+        if len(found) > 1:
+            raise ValueError(f"line {line}: {name!r} could be {found[0]} or {found[1]}")
+        if not found:
+            raise FileNotFoundError(f"line {line}: there is no file {name[:300]!r} in {self._root}")
+        return found[0]
+
+    @functools.cached_property
+    def _endings(self) -> dict[tuple[str, ...], list[Path]]:
+        endings: dict[tuple[str, ...], list[Path]] = {}
+        # The table may lie in a home folder, which is no place to search to the end.
+        with contextlib.suppress(PermissionError):
+            for path in itertools.islice(walk(self._root), 1_000_000):
+                parts = _folded(path.relative_to(self._root))
+                for start in range(len(parts)):
+                    endings.setdefault(parts[start:], []).append(path)
+        return endings
+
+
+def _folded(path: Path) -> tuple[str, ...]:
+    return tuple(text_of(part).lower() for part in path.parts)
+
+
+def scratch_file() -> IO[bytes]:
+    """A nameless file on disk. The temporary folder is second choice, as it is often in memory."""
+    try:
+        return tempfile.TemporaryFile(dir=platformdirs.user_cache_path("fewfire", ensure_exists=True))
+    except OSError:
+        return tempfile.TemporaryFile()
 
 
 def find_root(folder: Path, name: str, is_root: Callable[[Path], object]) -> Path | None:

@@ -18,6 +18,7 @@ class Item(NamedTuple):
     split: str
     path: Path
     read: Callable[[], Recording] | None = None  # For a recording that is not a whole file.
+    rank: int = 0  # Orders the classes, where a data set numbers them.
 
 
 def hold_out(items: list[Item], settings: Settings) -> list[Item]:

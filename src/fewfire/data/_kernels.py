@@ -37,36 +37,45 @@ def send_on_delta(levels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
 
 @_compiled
+def _random_words(count: int, seed: int) -> np.ndarray:
+    """A counter put through a hash, with the constants of Chris Wellons's "lowbias32"."""
+    words = np.empty(count, np.uint32)
+    for i in range(count):
+        z = np.uint32(i + seed)
+        z = np.uint32((z ^ (z >> np.uint32(16))) * np.uint32(0x7FEB352D))
+        z = np.uint32((z ^ (z >> np.uint32(15))) * np.uint32(0x846CA68B))
+        words[i] = z ^ (z >> np.uint32(16))
+    return words
+
+
+@_compiled
 def warp_events(
     offsets: np.ndarray,
     units: np.ndarray,
     counts: np.ndarray,
     moved: np.ndarray,
-    edges: np.ndarray,
+    steps: int,
+    scale: float,
+    delay: float,
     drop: float,
     noise: int,
     seed: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """New step t takes what lay from `edges[t]` to `edges[t + 1]`, and `noise` random events are added.
+    """Moves each event to the time `scale * time + delay`, and adds `noise` random events.
 
     Unit i becomes `moved[i]`, or is lost where that is `len(moved)`. A hash of its place gives each entry its
     time within its step, and decides whether it is dropped.
     """
-    size, steps = len(moved), len(edges) - 1
+    size = len(moved)
     new_offsets = np.zeros(steps + 1, np.int64)
     new_units = np.empty(len(units) + noise, np.int32)
     new_counts = np.empty(len(units) + noise, np.int32)
-    random = np.empty(len(units) + noise, np.uint32)
-    for i in range(len(random)):  # The mixer "lowbias32" by Chris Wellons, in the public domain.
-        z = np.uint32(i + seed)
-        z = np.uint32((z ^ (z >> np.uint32(16))) * np.uint32(0x7FEB352D))
-        z = np.uint32((z ^ (z >> np.uint32(15))) * np.uint32(0x846CA68B))
-        random[i] = z ^ (z >> np.uint32(16))
+    random = _random_words(len(units) + noise, seed)
     # A bit for each unit that was touched lets a step be read out in order without a sort.
     totals, touched = np.zeros(size + 1, np.int32), np.zeros(size // 64 + 1, np.int64)
     kept_from, used = int(drop * 65536), 0
     for t in range(steps):
-        start, end = int(edges[t] * 65536), int(edges[t + 1] * 65536)
+        start, end = int((t - delay) / scale * 65536), int((t + 1 - delay) / scale * 65536)
         for row in range(max(start >> 16, 0), min((end + 65535) >> 16, len(offsets) - 1)):
             for i in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
                 time = (row << 16) + (random[i] & 65535)
@@ -92,18 +101,44 @@ def warp_events(
 
 
 @_compiled
-def warp_levels(levels: np.ndarray, times: np.ndarray, band_shift: float) -> np.ndarray:
-    """Reads `[T, N]` at fractional `times` and bands, linearly; beyond an edge, the edge goes on."""
-    steps, width = levels.shape
-    warped = np.empty((len(times), width), np.float32)
-    row = np.empty(width, np.float32)
-    for t in range(len(times)):
-        time = min(max(times[t], 0.0), steps - 1.0)
-        before, after = int(time), min(int(time) + 1, steps - 1)
+def warp_levels(levels: np.ndarray, steps: int, scale: float, delay: float, rise: float) -> np.ndarray:
+    """Moves `[T, N]` levels to `scale * time + delay` and `rise` bands up. Edges are extended."""
+    last, width = len(levels) - 1, levels.shape[1]
+    whole = int(np.floor(-rise))
+    part = np.float32(-rise - whole)
+    warped, row = np.empty((steps, width), np.float32), np.empty(width + 1, np.float32)
+    bands = np.empty(width + 1, np.uint32)
+    for i in range(width + 1):
+        bands[i] = min(max(i + whole, 0), width - 1)
+    for t in range(steps):
+        time = min(max((t + 0.5 - delay) / scale - 0.5, 0.0), last)
+        before, after, late = levels[int(time)], levels[min(int(time) + 1, last)], np.float32(time % 1)
+        for i in range(width + 1):
+            row[i] = before[bands[i]] + late * (after[bands[i]] - before[bands[i]])
         for i in range(width):
-            row[i] = levels[before, i] + np.float32(time - before) * (levels[after, i] - levels[before, i])
-        for i in range(width):
-            band = min(max(i - band_shift, 0.0), width - 1.0)
-            below = int(band)
-            warped[t, i] = row[below] + (band - below) * (row[min(below + 1, width - 1)] - row[below])
+            warped[t, i] = row[i] + part * (row[i + 1] - row[i])
     return warped
+
+
+@_compiled
+def mix_levels(
+    levels: np.ndarray, floor: float, gain: float, share: float, tilt: float, seed: int
+) -> np.ndarray:
+    """Adds noise with `share` of the sound's power, e**tilt times as much at the top, then `gain` dB."""
+    steps, width = levels.shape
+    nepers = np.float32(np.log(10) / 10)
+    silence, factor = np.float32(np.exp(floor * nepers)), np.float32(np.exp(gain * nepers))
+    mixed, spectrum = np.empty((steps, width), np.float32), np.empty(width, np.float32)
+    signal, noise = 0.0, 0.0
+    for i in range(width):
+        spectrum[i] = np.exp(tilt * i / width)
+        noise += spectrum[i] * steps
+        for t in range(steps):
+            mixed[t, i] = max(np.exp(levels[t, i] * nepers) - silence, np.float32(0))
+            signal += mixed[t, i]
+    random, amount = _random_words(steps * width, seed), share * signal / noise
+    for t in range(steps):
+        for i in range(width):
+            added = np.float32(amount * spectrum[i] * (0.5 + random[t * width + i] / 2**32))
+            mixed[t, i] = np.log((mixed[t, i] + added) * factor + silence) / nepers
+    return mixed

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from fewfire.data import _audio, _digits, _public
-from fewfire.data._event_files import read_events
-from fewfire.data._files import find_root, naming, natural, text_of
+from fewfire.data import _audio, _digits, _event_files, _public
+from fewfire.data._download import locate
+from fewfire.data._files import naming, natural, text_of
 from fewfire.data._items import SPLITS, Item, hold_out
+from fewfire.data._own import own_items
 from fewfire.data._recording import encode_recording
 from fewfire.data._samples import Samples, as_sample, finish
 from fewfire.data._settings import Settings, grid_of, suggest
@@ -49,6 +50,8 @@ def load(
         raise ValueError(f"expected only to name splits among {SPLITS}, got {only!r}")
     items = hold_out(_list(settings, path), settings)
     classes = _classes(items, settings.classes, path or settings.source)
+    if "train" in wanted:
+        _check_trainable(items, classes, path, chosen=bool(settings.classes))
     settings = dataclasses.replace(settings, classes=classes)
     unfitted = settings.is_audio and settings.deviation == 0
     needed, chosen = wanted | {"train"} if unfitted else wanted, set(classes)
@@ -69,18 +72,33 @@ def encode(path: str | os.PathLike[str], settings: Settings) -> Events | Tensor:
     return as_sample(finish(stored, settings), settings)
 
 
+def load_examples(path: str | os.PathLike[str], settings: Settings) -> Samples:
+    """All of a folder of classes, or of a CSV, encoded as in training, with `classes` of its own."""
+    _check_fitted(settings)
+    items = _list_own(settings, path)
+    return _samples(items, _classes(items, (), path), settings, Store(_encode_all(items, settings)))
+
+
 def _list(settings: Settings, path: str | os.PathLike[str] | None) -> list[Item]:
     if settings.source == "digits":
         return list(_public.digits())
-    layout = _public.LAYOUTS[settings.source]
-    root = None if path is None else find_root(Path(path).expanduser(), settings.source, layout.is_root)
-    if root is None:
-        raise FileNotFoundError(f"found no {settings.source} data in {path}; fetch it from {layout.url}")
-    return list(layout.items(root))
+    if settings.source in _public.LAYOUTS:
+        return list(_public.LAYOUTS[settings.source].items(locate(settings.source, path)))
+    if path is None:
+        raise ValueError(f"the source {settings.source!r} needs data: a folder for each class, or a CSV")
+    return _list_own(settings, path)
+
+
+def _list_own(settings: Settings, path: str | os.PathLike[str]) -> list[Item]:
+    suffixes = set(_audio.SUFFIXES if settings.is_audio else _event_files.SUFFIXES)
+    if settings.source == "digits":
+        suffixes |= _digits.IMAGE_SUFFIXES
+    return own_items(Path(path).expanduser(), suffixes)
 
 
 def _classes(items: list[Item], chosen: tuple[str, ...], where: object) -> tuple[str, ...]:
-    found = sorted({item.label for item in items}, key=natural)
+    ranks = {item.label: item.rank for item in items}
+    found = sorted(ranks, key=lambda label: (ranks[label], natural(label)))
     if not found:
         raise ValueError(f"found no recordings in {where}")
     chosen = tuple(map(text_of, chosen))
@@ -88,6 +106,17 @@ def _classes(items: list[Item], chosen: tuple[str, ...], where: object) -> tuple
         if name not in found:
             raise ValueError(f"{where} has no class {name!r}; {suggest(name, found)}")
     return chosen or tuple(found)
+
+
+def _check_trainable(items: list[Item], classes: tuple[str, ...], where: object, chosen: bool) -> None:
+    if len(classes) < 2 and not chosen:
+        raise ValueError(
+            f"{where} has only the class {classes[0]!r}; expected a folder for each class, or a CSV with the "
+            'columns "path" and "label"'
+        )
+    trained = {item.label for item in items if item.split == "train"}
+    if untrained := [name for name in classes if name not in trained]:
+        raise ValueError(f"{where} has no training recordings of the class {untrained[0]!r}")
 
 
 def _samples(items: list[Item], classes: tuple[str, ...], settings: Settings, store: Store) -> Samples:
@@ -103,7 +132,7 @@ def _encode_all(items: list[Item], settings: Settings) -> Iterator[tuple[np.ndar
         grid_of(settings)
     cropped, total, affected = 0, 0, []
     for item in tqdm(items, "reading", unit=" files", delay=3, leave=False, disable=None):
-        with naming(item.path):
+        with naming(f"{item.path}, {item.name}" if item.read else item.path):
             stored, lost, size = (_levels if settings.is_audio else _events)(item, settings)
         cropped, total = cropped + lost, total + size
         if lost:
@@ -132,7 +161,7 @@ def _events(item: Item, settings: Settings) -> tuple[tuple[np.ndarray, ...], int
     elif settings.source == "digits" and item.path.suffix.lower() in _digits.IMAGE_SUFFIXES:
         recording = _digits.film(_digits.read_image(item.path))
     else:
-        recording = read_events(item.path)
+        recording = _event_files.read_events(item.path, settings.columns)
     (offsets, units, counts), cropped = encode_recording(recording, settings)
     if counts.max(initial=0) >= 2**16:
         raise ValueError(

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fewfire.data import _digits
-from fewfire.data._files import child, files, folders, text_of
+from fewfire.data import _digits, _gesture, _heidelberg
+from fewfire.data._files import Finder, child, files, folders, naming, needed, text_of
 from fewfire.data._items import Item
+from fewfire.data._tables import find_table, key_of, read_text
 
 
 class Layout(NamedTuple):
@@ -25,13 +26,17 @@ def digits() -> Iterator[Item]:
 
 
 def _nmnist(root: Path) -> Iterator[Item]:
-    for split in ("train", "test"):
-        folder = child(root, split)
-        if folder is None:
-            raise FileNotFoundError(f"{root} has no folder {split.title()}; unpack {split.title()}.zip there")
+    for split in ("Train", "Test"):
+        folder = needed(root, split)
         for digit in folders(child(folder, split) or folder):
             for path in files(digit, {".bin"}):
-                yield Item(f"{split.title()}/{digit.name}/{path.name}", digit.name, split, path)
+                yield Item(f"{split}/{digit.name}/{path.name}", digit.name, split.lower(), path)
+
+
+def _is_nmnist(root: Path) -> bool:
+    train = child(root, "Train")
+    digits = folders(child(train, "Train") or train) if train and train.is_dir() else []
+    return any(digit.name.isdigit() and files(digit, {".bin"}) for digit in digits)
 
 
 _FSDD_NAME = re.compile(r"([0-9])_.+_([0-9]+)\.wav", re.IGNORECASE)
@@ -48,25 +53,54 @@ def _fsdd(root: Path) -> Iterator[Item]:
 def _speech_commands(root: Path) -> Iterator[Item]:
     splits = {}
     for split, name in (("validation", "validation_list.txt"), ("test", "testing_list.txt")):
-        lines = (child(root, name) or root / name).read_text().splitlines()
-        splits.update({line.strip().replace("\\", "/").lower(): split for line in lines})
+        with naming(listing := needed(root, name)):
+            for number, line in enumerate(read_text(listing).lower().split("\n"), 1):
+                clip = re.search(r'([^/\\"]+)[/\\]([^/\\]+\.wav)\W*$', line.strip()[-600:])
+                if clip:
+                    splits[f"{clip[1]}/{clip[2]}"] = split
+                elif ".wav" in line:  # Skipping it would put a test clip into the training data.
+                    raise ValueError(f"line {number}: expected word/clip.wav, got {line[:80]!r}")
     for word in folders(root):
         for path in files(word, {".wav"}) if not word.name.startswith("_") else ():
             name = text_of(f"{word.name}/{path.name}")
             yield Item(name, text_of(word.name), splits.get(name.lower(), "train"), path)
 
 
+def _fluent(root: Path) -> Iterator[Item]:
+    wanted, finder = ("path", "action", "object", "location"), Finder(root)
+    for split, name in (("train", "train"), ("validation", "valid"), ("test", "test")):
+        with naming(listing := needed(needed(root, "data"), f"{name}_data.csv")):
+            table = find_table(read_text(listing), lambda cells: set(wanted) <= set(map(key_of, cells)))
+            if table is None:
+                raise ValueError(f"expected the columns {', '.join(wanted)}")
+            places = [list(map(key_of, table.header)).index(column) for column in wanted]
+            for line, cells in table.rows():
+                file, *intent = (cells[place] for place in places)
+                if not (file and all(intent)):
+                    raise ValueError(f"line {line} lacks one of {', '.join(wanted)}")
+                yield Item(file.replace("\\", "/"), "/".join(intent), split, finder.find(file, line))
+
+
+def _cochlea(name: str, contents: str) -> Layout:
+    return Layout(
+        functools.partial(_heidelberg.find, stem=f"{name}_train"),
+        functools.partial(_heidelberg.items, name=name),
+        f"{contents}, which may stay in their .zip or .gz",
+        "https://zenkelab.org/datasets/",
+    )
+
+
 LAYOUTS = {
     "nmnist": Layout(
-        lambda root: (train := child(root, "Train")) and train.is_dir(),
+        _is_nmnist,
         _nmnist,
-        "Train/0/00002.bin and Test/0/00004.bin",
+        "the folders Train and Test, each with a folder of .bin files for each digit",
         "https://www.garrickorchard.com/datasets/n-mnist",
     ),
     "fsdd": Layout(
         lambda root: any(_FSDD_NAME.fullmatch(path.name) for path in files(root, {".wav"})),
         _fsdd,
-        "recordings/0_george_0.wav",
+        "the folder recordings, with files like 0_george_0.wav",
         "https://github.com/Jakobovski/free-spoken-digit-dataset",
     ),
     "speech-commands": Layout(
@@ -74,5 +108,19 @@ LAYOUTS = {
         _speech_commands,
         "testing_list.txt, validation_list.txt and a folder for each word",
         "http://download.tensorflow.org/data/speech_commands_v0.02.tar.gz",
+    ),
+    "fluent": Layout(
+        lambda root: (data := child(root, "data")) and child(data, "train_data.csv"),
+        _fluent,
+        "the folders data, with train_data.csv, and wavs",
+        "https://fluent.ai/fluent-speech-commands-a-dataset-for-spoken-language-understanding-research/",
+    ),
+    "shd": _cochlea("shd", "shd_train.h5 and shd_test.h5"),
+    "ssc": _cochlea("ssc", "ssc_train.h5, ssc_valid.h5 and ssc_test.h5"),
+    "dvs-gesture": Layout(
+        lambda root: child(root, "trials_to_train.txt") or child(root, "ibmGestureTrain"),
+        _gesture.items,
+        "trials_to_train.txt, trials_to_test.txt and the .aedat and _labels.csv files",
+        "https://research.ibm.com/interactive/dvsgesture/",
     ),
 }

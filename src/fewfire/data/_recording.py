@@ -1,15 +1,16 @@
 """Raw events, whatever file they came from, and their binning into steps."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from fewfire._binning import bin_events
+from fewfire._binning import _bins, bin_events
 from fewfire.data._settings import MAX_STEPS, TICKS_PER_SECOND, Settings
 from fewfire.data._sparse import Sparse
+
+MAX_EVENTS = 2**29
 
 _FIELDS = {
     "t": "t ts time times timestamp timestamps spiketime spiketimes",
@@ -41,9 +42,14 @@ class Recording(NamedTuple):
         return Recording(self.t[kept], self.x[kept], y, p, self.unit)
 
 
+def check_count(events: int) -> None:
+    if events > MAX_EVENTS:
+        raise ValueError(f"holds more than the limit of {MAX_EVENTS:,} events; cut it into clips")
+
+
 def field_of(name: str) -> tuple[str, str]:
     """The field that a column's name stands for, and any time unit in it: "Time [ms]" gives ("t", "ms")."""
-    words = re.findall(r"[^\W_]+", name.lower())
+    words = re.findall(r"[^\W_]+", name[:100].lower())
     if words and words[-1] in UNIT_NAMES and FIELD_NAMES.get("".join(words[:-1]).removesuffix("in")) == "t":
         return "t", UNIT_NAMES[words[-1]]
     return FIELD_NAMES.get("".join(words), ""), ""
@@ -94,27 +100,22 @@ def bin_recording(
     t0: float | None,
     steps: int | None,
     resize: tuple[int, ...] = (),
-    warn: bool = False,
 ) -> tuple[Sparse, int]:
     """Counts events into steps, with `dt` and `t0` in the recording's unit. Also gives the number cropped."""
     t = recording.t
     units, size = _units(recording, sensor, resize)
     if t0 is None:
         t0 = t.min().item() if len(t) else 0
-    if not steps and len(t) and dt > 0 and (implied := (t.max().item() - t0) / dt) >= MAX_STEPS:
+    if not steps and len(t) and (implied := (t.max().item() - t0) / dt) >= MAX_STEPS:
         raise ValueError(
             f"times from {t0} to {t.max()} in steps of {dt:g} make {implied:,.0f} steps, and the limit is "
             f"{MAX_STEPS:,}; check the time unit, the origin and dt, or set steps"
         )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "cropped")
-        offsets, units, counts = bin_events(t, units, size, dt, t0, steps or None)
-    if len(offsets) == 1:  # A model needs a step to answer, even to silence.
-        offsets = np.zeros(2, np.int64)
-    cropped = len(t) - int(counts.sum())
-    if cropped and warn:  # One wording, so that Python shows it once and not for every sample.
-        warnings.warn(f"cropped events that lie before t0 or after steps={steps}", stacklevel=3)
-    return Sparse(offsets, units, counts), cropped
+    bins = _bins(t, dt, t0)
+    steps = steps or max(int(bins.max(initial=0)) + 1, 1)  # A model needs a step to answer, even to silence.
+    kept = (bins >= 0) & (bins < steps)
+    sample = Sparse(*bin_events(bins[kept].astype(np.int64), units[kept], size, 1, 0, steps))
+    return sample, len(t) - int(kept.sum())
 
 
 def encode_recording(recording: Recording, settings: Settings) -> tuple[Sparse, int]:

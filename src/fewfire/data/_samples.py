@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fewfire.data._augment import augment_events, augment_levels, is_augmented
+from fewfire.data._augment import Draws, augment_events, augment_levels, draws_for, is_augmented
 from fewfire.data._collate import Batch, pad_dense, pad_sparse
 from fewfire.data._settings import Settings
 from fewfire.data._sparse import Sparse, float_type
@@ -68,7 +67,7 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
 
     def augmented(self, seed: int, epoch: int) -> Samples:
         """A view whose samples are changed at random, as a pure function of seed, epoch and sample."""
-        draw = (operator.index(seed) % 2**64, operator.index(epoch) % 2**64)
+        draw = (operator.index(seed), operator.index(epoch))
         return dataclasses.replace(self, _draw=draw if is_augmented(self._settings) else None)
 
     def _select(self, indices: Iterable[int]) -> np.ndarray:
@@ -78,21 +77,19 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
         return self._rows[[operator.index(index) for index in listed]]
 
     def _encoded(self, row: int) -> Sparse | np.ndarray:
-        if self._draw is None:
-            return finish(self._store[row], self._settings)
-        name = zlib.crc32(self._names[row].encode(errors="surrogateescape"))
-        return finish(self._store[row], self._settings, np.random.default_rng([*self._draw, name]))
+        draws = draws_for(*self._draw, self._names[row]) if self._draw else None
+        return finish(self._store[row], self._settings, draws)
 
 
 def finish(
-    stored: tuple[np.ndarray, ...], settings: Settings, random: np.random.Generator | None = None
+    stored: tuple[np.ndarray, ...], settings: Settings, draws: Draws | None = None
 ) -> Sparse | np.ndarray:
     """The part of the encoding that follows augmentation, and so cannot be stored."""
     if not settings.is_audio:
-        return Sparse(*stored) if random is None else augment_events(Sparse(*stored), settings, random)
+        return Sparse(*stored) if draws is None else augment_events(Sparse(*stored), settings, draws)
     levels = stored[0].reshape(-1, settings.bands)
-    if random is not None:
-        levels = augment_levels(levels, settings, random)
+    if draws is not None:
+        levels = augment_levels(levels, settings, draws)
     if settings.encoding == "dense":
         return ((levels - settings.mean) / settings.deviation).astype(float_type(), copy=False)
     from fewfire.data._kernels import send_on_delta

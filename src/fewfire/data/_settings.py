@@ -60,6 +60,7 @@ class Settings:
 
     sensor: tuple[int, ...] = _key((), "[channels] or [width, height, polarities]", only="events")
     resize: tuple[int, ...] = _key((), "pool to [channels] or [width, height]; empty for none", only="events")
+    columns: tuple[str, ...] = _key((), 'for files without a header, as ["t", "x", "y", "p"]', only="events")
     time_unit: str = _key("", "s, ms, us or ns, for files that state none", ("", *TICKS_PER_SECOND), "events")
     origin: str = _key(
         "zero", 'step 0 starts at time "zero" or the "first" event', ("zero", "first"), "events"
@@ -182,11 +183,12 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     name, kind, valid = field.name, type(field.default), field.metadata["valid"]
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if kind is tuple:
-        item = (str, numbers.Integral) if name == "classes" else numbers.Integral
+        named = name in ("classes", "columns")
+        item = (str, numbers.Integral) if named else numbers.Integral
         if not isinstance(value, list | tuple) or not all(isinstance(each, item) for each in value):
-            what = "names" if name == "classes" else "whole numbers"
+            what = "names" if named else "whole numbers"
             raise ValueError(f"expected {name} to be a list of {what}, got {value!r}")
-        return tuple(map(str if name == "classes" else int, value))
+        return tuple(map(str if named else int, value))
     if kind is bool:
         if not isinstance(value, bool):
             raise ValueError(f"expected {name} to be true or false, got {value!r}")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import io
+import multiprocessing.context
+import multiprocessing.reduction
 import os
-import tempfile
 import weakref
 from collections.abc import Iterable
 from typing import IO, Any
 
 import numpy as np
-import platformdirs
+
+from fewfire.data._files import scratch_file
 
 MEMORY_LIMIT = 2**29
 
@@ -18,66 +20,46 @@ MEMORY_LIMIT = 2**29
 class Store:
     """Rows of vectors, where each column has one type.
 
-    One buffer holds them all, so that the workers of a loader share it. Its file belongs to this process and
-    goes with it: nothing is kept that could go stale.
+    One buffer holds them all, so that the workers of a loader share it. Its file has no name and goes with
+    the process, so nothing is kept that could go stale.
     """
 
     def __init__(self, rows: Iterable[tuple[np.ndarray, ...]]) -> None:
         self._types: list[np.dtype[Any]] = []
-        self._path: str | None = None
-        memory = io.BytesIO()
-        sink: IO[bytes] = memory
-        spans = []
-        try:
-            for row in rows:
-                self._types = [vector.dtype for vector in row]
-                for vector in row:
-                    spans.append((sink.tell(), vector.size))
-                    sink.write(vector.tobytes() + bytes(-vector.nbytes % 8))
-                if sink is memory and sink.tell() > MEMORY_LIMIT:
-                    sink = self._open_file()
-                    sink.write(memory.getbuffer())
-                    memory = io.BytesIO()
-        finally:
-            if sink is not memory:
-                sink.close()
+        self._file: IO[bytes] | None = None
+        memory, spans = io.BytesIO(), []
+        for row in rows:
+            sink = self._file or memory
+            self._types = [vector.dtype for vector in row]
+            for vector in row:
+                spans.append((sink.tell(), vector.size))
+                sink.write(vector.tobytes() + bytes(-vector.nbytes % 8))
+            if sink is memory and memory.tell() > MEMORY_LIMIT:
+                self._own(scratch_file()).write(memory.getbuffer())
+                memory = io.BytesIO()
         self._spans = np.array(spans, np.int64).reshape(-1, len(self._types) or 1, 2)
-        self._buffer = np.frombuffer(memory.getvalue(), np.uint8)
-        self._map()
+        self._open(memory.getvalue())
 
-    def _open_file(self) -> IO[bytes]:
-        # The temporary folder is often in memory, which would defeat the purpose.
-        try:
-            folder = platformdirs.user_cache_path("fewfire", ensure_exists=True)
-            handle, self._path = tempfile.mkstemp(".samples", dir=folder)
-        except OSError:
-            handle, self._path = tempfile.mkstemp(".samples")
-        weakref.finalize(self, _remove, self._path, os.getpid())
-        return os.fdopen(handle, "wb")
+    def _own(self, file: IO[bytes]) -> IO[bytes]:
+        self._file = file
+        weakref.finalize(self, file.close)
+        return file
 
-    def _map(self) -> None:
-        if self._path:
-            self._buffer = np.asarray(np.memmap(self._path, np.uint8, "r"))
-        self._buffer.flags.writeable = False
-
-    def __len__(self) -> int:
-        return len(self._spans)
+    def _open(self, contents: bytes) -> None:
+        if self._file:
+            self._file.flush()
+        self._buffer: Any = memoryview(np.memmap(self._file, np.uint8, "r")) if self._file else contents
 
     def __getitem__(self, row: int) -> tuple[np.ndarray, ...]:
         spans = zip(self._types, self._spans[row].tolist(), strict=True)
         return tuple(np.frombuffer(self._buffer, dtype, size, start) for dtype, (start, size) in spans)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | ({"_buffer": None} if self._path else {})
+    def __getstate__(self) -> tuple[Any, ...]:
+        if self._file and os.name == "posix" and multiprocessing.context.get_spawning_popen():
+            return self._types, self._spans, b"", multiprocessing.reduction.DupFd(self._file.fileno())
+        return self._types, self._spans, bytes(self._buffer), None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state
-        self._map()
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:
-        try:
-            os.unlink(path)
-        except OSError:
-            return
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._types, self._spans, contents, handle = state
+        self._file = self._own(os.fdopen(handle.detach(), "rb")) if handle else None
+        self._open(contents)

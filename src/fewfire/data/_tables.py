@@ -1,0 +1,152 @@
+"""Delimited text as people and spreadsheets save it."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+MAX_BYTES = 2**30
+_HEADER_LINES = 100
+_DELIMITERS = "\t;,| "
+_END = "\0"  # No text holds it, so it shows whether a quote has swallowed the end.
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
+
+
+def read_text(path: Path) -> str:
+    """The file's text with plain line ends, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise ValueError(f"has {size:,} bytes, and the limit for text is {MAX_BYTES:,}")
+    raw = path.read_bytes()
+    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise ValueError("is a workbook or an archive, not text; unpack it or save it as CSV")
+    encoding = _encoding(raw)
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        if encoding != "utf-8" or raw.startswith(codecs.BOM_UTF8):
+            raise ValueError(f"is truncated or not text: byte {error.start:,} is not {encoding}") from None
+        text = raw.decode("cp1252", errors="replace")
+        if "\0" not in text:
+            warnings.warn(f"{path} is not UTF-8, so it was read as Windows-1252", stacklevel=2)
+    if "\0" in text:
+        raise ValueError("is not text: it holds zero bytes")
+    if not text.isascii() or "\x1a" in text:
+        text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    zeros = tuple(byte == 0 for byte in raw[:4])
+    return {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(zeros, "utf-8")
+
+
+def key_of(name: str) -> str:
+    """A column's name without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+@dataclass(frozen=True)
+class Table:
+    """`body` is the text from line `first_line` on. `header` is the first row, which may be data."""
+
+    header: list[str]
+    delimiter: str
+    body: str
+    first_line: int
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Line numbers and cells, without empty rows, comments and repeats of the header."""
+        reader = _reader(io.StringIO(f"{self.body}\n{_END}"), self.delimiter)
+        line = self.first_line - 1
+        try:
+            for row in reader:
+                if row and row[-1].endswith(_END):
+                    if row != [_END]:
+                        raise ValueError(f"line {line + 1} opens a quote that is never closed")
+                    return
+                line, cells = self.first_line + reader.line_num - 1, _trimmed(row)
+                if not cells or cells == self.header or _is_comment(cells, self.header):
+                    continue
+                if len(cells) > len(self.header):
+                    raise ValueError(
+                        f"line {line} has {len(cells)} values and the first row {len(self.header)}; "
+                        f"a value that holds {self.delimiter!r} needs quotes"
+                    )
+                yield line, cells + [""] * (len(self.header) - len(cells))
+        except csv.Error as error:
+            raise ValueError(f"line {self.first_line + reader.line_num - 1}: {error}") from None
+
+
+def find_table(text: str, is_first_row: Callable[[list[str]], bool]) -> Table | None:
+    """Skips titles and notes, up to the first row that `is_first_row` accepts with some delimiter."""
+    start = 0
+    for number, line in enumerate(text[: 2**20].split("\n", _HEADER_LINES)[:_HEADER_LINES], 1):
+        start += len(line) + 1
+        for delimiter in _DELIMITERS if len(line) < 2**16 else ():
+            cells = _trimmed(next(_reader(iter([line]), delimiter), []))
+            if len(cells) > 1 and is_first_row(cells):
+                return Table(cells, delimiter, text[start:], number + 1)
+    return None
+
+
+def _reader(lines: Iterator[str], delimiter: str) -> Any:
+    if delimiter == " ":
+        lines = (line.strip() for line in lines)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
+def _trimmed(row: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _is_comment(cells: list[str], header: list[str]) -> bool:
+    return cells[0].startswith(("#", "%")) and len(cells) != len(header)
+
+
+_PLAIN = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_SPACED = re.compile(r"(?<=[0-9])[ '\u2019\u00a0\u202f\u2009](?=[0-9]{3}(?![0-9]))")
+ROUNDED = re.compile(r"(?<![0-9.,])[0-9]([.,][0-9]{1,5})?E\+[0-9]{2}")
+
+
+def numbers(cells: Sequence[str], lines: Sequence[int], name: str, delimiter: str) -> np.ndarray:
+    """One column as int64 or float64. The column as a whole decides what its points and commas mean."""
+    plain = [_SPACED.sub("", cell).replace("\u2212", "-") for cell in cells]
+    for mark, other in (",.", ".,"):
+        marked = [i for i, cell in enumerate(plain) if mark in cell]
+        grouped = re.compile(rf"[-+]?[1-9][0-9]{{0,2}}(\{mark}[0-9]{{3}})+(\{other}[0-9]*)?")
+        if not marked or not all(grouped.fullmatch(plain[i]) for i in marked):
+            continue
+        if any(plain[i].count(mark) > 1 or other in plain[i] for i in marked):
+            plain = [cell.replace(mark, "") for cell in plain]
+        elif mark == "," or delimiter == ";":
+            raise ValueError(
+                f"line {lines[marked[0]]}: {cells[marked[0]]!r} in {name!r} could hold a decimal or a "
+                "thousands separator; save the file with decimal points, and commas between columns"
+            )
+    plain = [cell.replace(",", ".") for cell in plain]
+    for line, cell, text in zip(lines, cells, plain, strict=True):
+        if not cell:
+            raise ValueError(f"line {line} has no value for {name!r}; is the file truncated?")
+        if not _PLAIN.fullmatch(text):
+            raise ValueError(f"line {line}: expected a number for {name!r}, got {cell[:40]!r}")
+        if ROUNDED.match(text):
+            raise ValueError(f"line {line}: a spreadsheet has rounded {cell!r}; save it with all its digits")
+    try:
+        return np.array([int(text) for text in plain], np.int64)
+    except (ValueError, OverflowError):
+        return np.array([float(text) for text in plain])

@@ -1,0 +1,57 @@
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+import fewfire.data
+from fewfire.data import SOURCES, Settings
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_settings_survive_toml(source):
+    settings = Settings.of(source, classes=["yes", "café"], dt=0.02)
+    assert Settings.of(**tomllib.loads(tomli_w.dumps(settings.to_dict()))) == settings
+
+
+@pytest.mark.parametrize(
+    ("source", "changes", "message"),
+    [
+        ("nmist", {}, "did you mean 'nmnist'"),
+        ("fsdd", {"bnads": 8}, "did you mean 'bands'"),
+        ("fsdd", {"encoding": "spike"}, "did you mean 'spikes'"),
+        ("shd", {"bands": 8}, "does not apply"),
+        ("shd", {"dt": "4ms"}, "dt to be a number"),
+        ("shd", {"dt": float("nan")}, "dt to be a number"),
+        ("shd", {"steps": 2.5}, "steps to be a whole number"),
+        ("shd", {"steps": True}, "steps to be a whole number"),
+        ("shd", {"classes": "yes"}, "a list of names"),
+        ("shd", {"classes": ["a", "a"]}, "each class once"),
+        ("shd", {"resize": [800]}, "or smaller"),
+        ("events", {"sensor": [34, 34]}, "width, height, 1 or 2"),
+        ("audio", {"sample_rate": 8000}, "high <= sample_rate / 2"),
+    ],
+)
+def test_mistakes_are_named(source, changes, message):
+    with pytest.raises(ValueError, match=message):
+        Settings.of(source, **changes)
+
+
+def test_inputs_are_the_published_ones():
+    sizes = {"nmnist": 2312, "shd": 700, "ssc": 700, "dvs-gesture": 4608, "speech-commands": 16}
+    assert {source: Settings.of(source).inputs for source in sizes} == sizes
+
+
+def test_importing_loads_no_data_library():
+    heavy = {"h5py", "soundfile", "sklearn", "scipy", "PIL", "av", "faery", "tonic"}
+    code = f"import sys, fewfire.data; print(sorted({heavy} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_the_manual_has_every_name_and_setting():
+    manual = (Path(__file__).parents[2] / "docs" / "data.md").read_text()
+    names = [*fewfire.data.__all__, *SOURCES, *Settings.__dataclass_fields__]
+    assert [name for name in names if not re.search(rf"`{name}\b", manual)] == []
