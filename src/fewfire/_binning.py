@@ -25,6 +25,8 @@ def bin_events(
         raise ValueError(f"expected a finite t0 and a positive, finite dt, got t0={t0!r} and dt={dt!r}")
     if steps is not None and not (isinstance(steps, numbers.Integral) and 0 <= steps <= MAX_STEPS):
         raise ValueError(f"expected steps to be an integer from 0 to {MAX_STEPS:,}, got {steps!r}")
+    if units.dtype.kind == "f":  # In a narrow float, the comparison would round the size.
+        units = units.astype(np.float64)
     wrong = (units < 0) | (units >= size) | (units != np.floor(units))
     if wrong.any():
         raise ValueError(f"expected whole unit indices from 0 to {size - 1}, got {units[wrong][0]}")

@@ -71,6 +71,8 @@ class Events:
         """Joins events along time (0) or the batch (1)."""
         if dim not in (0, 1) or not parts:
             raise ValueError(f"expected at least one part and dim 0 or 1, got {len(parts)} and dim={dim}")
+        if not all(isinstance(part, Events) for part in parts):
+            raise TypeError(f"expected Events to join, got {[type(part).__name__ for part in parts]}")
         shapes = [list(part.shape) for part in parts]
         if len({(shape[1 - dim], shape[2]) for shape in shapes}) > 1:
             raise ValueError(f"expected shapes that differ only in dimension {dim}, got {shapes}")
