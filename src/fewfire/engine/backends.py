@@ -42,7 +42,7 @@ def choose(dtype: torch.dtype, device: torch.device) -> str:
     if name != "auto":
         return name
     if fits_cpu:
-        return "reference"  # CPU-PENDING
+        return "cpu"
     advice = ' or opt in to GPU kernels with fewfire.backend("triton")' if device.type == "cuda" else ""
     warnings.warn(
         f"fewfire falls back to its reference backend, a slow Python loop, for {dtype} on {device.type}. "

@@ -1,0 +1,124 @@
+"""Explicit float32 vectors for Numba. LLVM splits each into the registers that the processor has."""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+
+from fewfire.engine.cpu import ir_tools
+from fewfire.engine.cpu.ir_tools import F32, I32, I64, shuffle
+from fewfire.engine.cpu.kernels.language import operation
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"fewfire.Vector({lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(F32, kind.lanes))
+
+
+@operation(operator.add, Vector, Vector, returns=lambda a, _: a)
+def _add(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.fadd(*args)
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, lanes: Any) -> Any:
+    return Vector(lanes.literal_value)(lanes), lambda *_: ir.VectorType(F32, lanes.literal_value)(None)
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, pointer: Any, lanes: Any) -> Any:
+    kind = ir.VectorType(F32, lanes.literal_value)
+    return Vector(kind.count)(pointer, lanes), lambda c, builder, s, args: ir_tools.load(
+        builder, args[0], kind
+    )
+
+
+@intrinsic(prefer_literal=True)
+def load_first(_: Any, pointer: Any, lanes: Any, count: Any) -> Any:
+    """Reads at most `count` lanes; the others are zero."""
+    kind = ir.VectorType(F32, lanes.literal_value)
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return ir_tools.load(builder, args[0], kind, ir_tools.first_lanes(builder, args[2], kind.count))
+
+    return Vector(kind.count)(pointer, lanes, types.int64), code
+
+
+@intrinsic
+def store(_: Any, pointer: Any, vector: Any) -> Any:
+    return types.none(pointer, vector), lambda c, builder, s, args: ir_tools.store(builder, *args)
+
+
+@intrinsic
+def store_first(_: Any, pointer: Any, vector: Any, count: Any) -> Any:
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        ir_tools.store(builder, args[0], args[1], ir_tools.first_lanes(builder, args[2], vector.lanes))
+
+    return types.none(pointer, vector, types.int64), code
+
+
+@intrinsic
+def fma(_: Any, factor: Any, vector: Any, total: Any) -> Any:
+    """factor * vector + total, where the factor is a vector or a float."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = args[0] if factor == vector else ir_tools.splat(builder, args[0], vector.lanes)
+        return ir_tools.vector_intrinsic(builder, "fmuladd", first, args[1], args[2])
+
+    return vector(factor, vector, total), code
+
+
+def _exchange(builder: Any, a: Any, b: Any, distance: int) -> tuple[Any, Any]:
+    """Swaps a's lanes that have the bit `distance` set with b's that do not."""
+    n = a.type.count
+    low = [n + i - distance if i & distance else i for i in range(n)]
+    return shuffle(builder, a, b, low), shuffle(builder, a, b, [lane + distance for lane in low])
+
+
+@intrinsic
+def totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """The sums of four vectors, which together cost little more than one."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def fold(vector: Any, lanes: int) -> Any:
+            while (n := vector.type.count) > lanes:
+                halves = (shuffle(builder, vector, vector, [*range(k, k + n // 2)]) for k in (0, n // 2))
+                vector = builder.fadd(*halves)
+            return vector
+
+        def merge(x: Any, y: Any, distance: int) -> Any:
+            return builder.fadd(*_exchange(builder, x, y, distance))
+
+        p, q, r, s = (fold(vector, 8) for vector in args)
+        four = fold(merge(merge(p, r, 2), merge(q, s, 2), 1), 4)
+        sums = [builder.extract_element(four, I32(k)) for k in range(4)]
+        return context.make_tuple(builder, signature.return_type, sums)
+
+    return types.UniTuple(types.float32, 4)(a, b, c, d), code
+
+
+@intrinsic
+def transpose8(_: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> Any:
+    """Copies an 8 x 8 block, transposed."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def row(base: Any, stride: Any, k: int) -> Any:
+            return builder.gep(base, [builder.mul(stride, I64(4 * k))])
+
+        rows = [ir_tools.load(builder, row(args[2], args[3], k), ir.VectorType(F32, 8)) for k in range(8)]
+        for distance in (4, 2, 1):
+            for k in (k for k in range(8) if not k & distance):
+                rows[k], rows[k + distance] = _exchange(builder, rows[k], rows[k + distance], distance)
+        for k, vector in enumerate(rows):
+            ir_tools.store(builder, row(args[0], args[1], k), vector)
+
+    return types.none(target, types.int64, source, types.int64), code

@@ -1,0 +1,84 @@
+"""Reuses large buffers, because faulting in fresh pages costs as much as a sparse layer's arithmetic."""
+
+import collections
+import contextlib
+import mmap
+import threading
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_SMALL = 1 << 17  # Below this the C allocator reuses memory well.
+_HUGE_PAGE = 1 << 21
+_IDLE_FLOOR = 8 << 20
+_IDLE_LIMIT = 1 << 30
+_IDLE_REQUESTS = 1024  # A block that sits out so many requests is freed.
+_DTYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int64: np.int64, torch.uint8: np.uint8}
+
+
+class _Block(NamedTuple):
+    memory: mmap.mmap
+    sparse: bool
+    last_request: int
+
+
+class Pool:
+    """Tensors from here give their memory back when their last view dies."""
+
+    def __init__(self) -> None:
+        self._idle: list[_Block] = []
+        self._returned: collections.deque[_Block] = collections.deque()  # Finalisers must not take the lock.
+        self._lent = self._requests = 0
+        self._lock = threading.Lock()
+
+    def empty(self, count: int, dtype: torch.dtype, sparse: bool = False) -> Tensor:
+        """`sparse` marks room for a worst case, of which only the touched pages should become resident."""
+        size = count * dtype.itemsize
+        if size < _SMALL:
+            return torch.empty(count, dtype=dtype, device="cpu")
+        with self._lock:
+            block = self._take(size, sparse)
+        array = np.frombuffer(block.memory, _DTYPES[dtype], count)
+        if len(block.memory) <= _IDLE_LIMIT:
+            weakref.finalize(array, self._returned.append, block).atexit = False
+        return torch.from_numpy(array)
+
+    def _take(self, size: int, sparse: bool) -> _Block:
+        self._requests += 1
+        while self._returned:
+            self._idle.append(self._returned.popleft())
+            self._lent -= len(self._idle[-1].memory)
+        fitting = [b for b in self._idle if b.sparse == sparse and size <= len(b.memory) <= 2 * size]
+        if fitting:
+            block = min(reversed(fitting), key=lambda b: len(b.memory))  # The latest is likeliest in cache.
+            self._idle.remove(block)
+            self._trim(_IDLE_LIMIT)
+        else:
+            self._trim(min(max(_IDLE_FLOOR, self._lent), _IDLE_LIMIT))
+            block = _Block(_map(size + size // 8, sparse), sparse, 0)  # The next batch will differ a little.
+        if len(block.memory) <= _IDLE_LIMIT:
+            self._lent += len(block.memory)
+        return block._replace(last_request=self._requests)
+
+    def _trim(self, limit: int) -> None:
+        idle = sum(len(block.memory) for block in self._idle)
+        while self._idle and (idle > limit or self._idle[0].last_request < self._requests - _IDLE_REQUESTS):
+            idle -= len(self._idle.pop(0).memory)
+
+
+def _map(size: int, sparse: bool) -> mmap.mmap:
+    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    try:
+        memory = mmap.mmap(-1, size, **private)
+    except OSError as error:
+        raise MemoryError(f"fewfire could not allocate {size / 2**20:,.0f} MiB: {error.strerror}") from None
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # Only a hint, and not every kernel has it.
+            memory.madvise(mmap.MADV_NOHUGEPAGE if sparse else mmap.MADV_HUGEPAGE)
+    return memory
+
+
+empty = Pool().empty

@@ -1,0 +1,46 @@
+"""Runs a kernel on torch's own threads, which obey `torch.set_num_threads` and are already awake."""
+
+import ctypes
+import functools
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fewfire.engine.backends import FallbackWarning
+
+_WORK_FOR_A_THREAD = 100_000  # Multiply-adds: about the cost of waking one.
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+_callback = functools.cache(_Callback)
+
+
+@functools.cache
+def _parallel_for() -> Any:
+    """`torch_parallel_for` of torch's stable C interface, found at run time: nothing is built against torch."""
+    for path in (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*"):
+        try:
+            function = ctypes.CDLL(str(path)).torch_parallel_for
+        except (OSError, AttributeError):
+            continue
+        function.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
+        return function
+    warnings.warn(
+        "fewfire falls back to one thread: this build of torch has no torch_parallel_for",
+        FallbackWarning,
+        stacklevel=1,
+    )
+    return None
+
+
+def workers(work: int, most: int) -> int:
+    """How many threads to give `work` multiply-adds that split into at most `most` parts."""
+    return max(1, min(torch.get_num_threads(), most, work // _WORK_FOR_A_THREAD))
+
+
+def launch(kernel: int, job: Any) -> None:
+    parallel_for = _parallel_for() if job.workers > 1 else None
+    if parallel_for is None:
+        _callback(kernel)(0, job.workers, ctypes.addressof(job))
+    elif parallel_for(0, job.workers, 1, kernel, ctypes.addressof(job)):
+        raise RuntimeError("torch_parallel_for failed to run a fewfire kernel")
