@@ -156,7 +156,7 @@ def test_input_a_span_at_a_time(source, tmp_path):
         results.append((y, torch.autograd.grad(y.square().sum(), list(model.parameters()))))
     torch.testing.assert_close(*results)
     if source != "mapped_file":
-        starts = [start for start, _ in asked]
+        starts = [start for start, stop in asked if stop > 1]  # One step is read for its shape.
         assert starts == [0, 4, 8, 12, 16, 20, 20, 16, 12, 0, 4, 8, 4, 0]
 
 

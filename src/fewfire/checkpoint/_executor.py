@@ -11,11 +11,11 @@ from torch.utils import _pytree
 
 from fewfire.checkpoint import _guards
 from fewfire.checkpoint._actions import Action, Advance, Drop, Fetch, Keep, Restore, Reverse, Send
-from fewfire.checkpoint._inputs import span_of, values
-from fewfire.checkpoint._outputs import Outputs, sequences
+from fewfire.checkpoint._outputs import Outputs
 from fewfire.checkpoint._problem import Problem
 from fewfire.checkpoint._schedules import Schedule
 from fewfire.checkpoint._snapshots import Snapshots, flatten, random_state, set_random_state
+from fewfire.checkpoint._spans import sequences, span_of, values
 from fewfire.checkpoint._stores import default_store
 from fewfire.events import Events, with_values
 

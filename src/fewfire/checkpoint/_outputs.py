@@ -6,14 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from fewfire.checkpoint._inputs import span_of, time_axis, values
 from fewfire.checkpoint._problem import Problem
+from fewfire.checkpoint._spans import sequences, span_of, time_axis, values
 from fewfire.events import Events
-
-
-def sequences(y: Any) -> tuple[list[Any], _pytree.TreeSpec]:
-    """The tensors and events of an output."""
-    return _pytree.tree_flatten(y, is_leaf=lambda node: isinstance(node, Events))
 
 
 class Outputs:

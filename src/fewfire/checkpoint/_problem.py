@@ -1,18 +1,18 @@
 """One call of a model, which can be run over any span, now or during the backward pass."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from fewfire import engine
 from fewfire.checkpoint._guards import version
-from fewfire.checkpoint._inputs import count_steps, read_span, time_axis
 from fewfire.checkpoint._snapshots import random_state, set_random_state
+from fewfire.checkpoint._spans import count_steps, read_span, sequences, time_axis, values
 from fewfire.events import Events
 
 Loss = Callable[[Any, slice], Tensor]
@@ -30,18 +30,19 @@ class _Scored(torch.nn.Module):
 
 
 class Problem:
-    """A model with its input. `lengths` has been checked against the whole sequence."""
+    """A model with its input."""
 
-    def __init__(
-        self, module: torch.nn.Module, x: Any, lengths: Tensor | None = None, loss: Loss | None = None
-    ) -> None:
-        self.module, self.x, self.lengths, self.loss = module, x, lengths, loss
+    lengths: Tensor | None = None  # From the start of the whole sequence.
+
+    def __init__(self, module: torch.nn.Module, x: Any, loss: Loss | None = None) -> None:
+        self.module, self.x, self.loss = module, x, loss
         self.batch_first = bool(getattr(module, "batch_first", False))
         self.reduces_time = bool(getattr(module, "reduces_time", False))
         self.steps = count_steps(x, self.batch_first)
         self._scored = _Scored(module, loss)
         like = x if isinstance(x, Tensor | Events) else next(module.parameters(), None)
         self.device = torch.device("cpu") if like is None else like.device
+        self._report: Callable[[int], None] | None = None
         self._backend = engine.requested_backend()
         self._modes = {part: part.training for part in self._scored.modules()}
         self._autocast = {
@@ -49,6 +50,16 @@ class Problem:
             for kind in {"cpu", self.device.type}
             if torch.amp.is_autocast_available(kind)
         }
+
+    @functools.cached_property
+    def step_shape(self) -> tuple[int, ...]:
+        """The shape of the input, without time."""
+        with self.leaving_generators():
+            x = self.x if isinstance(self.x, Tensor | Events) else self.read(0, min(self.steps, 1))
+        return tuple(size for axis, size in enumerate(x.shape) if axis != time_axis(x, self.batch_first))
+
+    def conditions(self) -> tuple[Any, ...]:
+        return self._backend, self._autocast, list(self._modes.values())
 
     def weights(self) -> dict[str, Tensor]:
         """The parameters and buffers that the model holds at this moment."""
@@ -80,6 +91,8 @@ class Problem:
                 raise TypeError(f"expected loss(y, span) to return a tensor, got {type(y).__name__}")
         elif not self.reduces_time:
             self._check_every_step(x, y, stop - start)
+        if self._report is not None:
+            self._report(sum(len(values(part)) for part in sequences(y)[0] if isinstance(part, Events)))
         return y, state
 
     def replay(
@@ -106,9 +119,18 @@ class Problem:
         finally:
             set_random_state(before, self.device)
 
+    @contextlib.contextmanager
+    def reporting(self, report: Callable[[int], None]) -> Iterator[None]:
+        """After each span, `report` is told how many entries of events it has output."""
+        self._report = report
+        try:
+            yield
+        finally:
+            self._report = None
+
     def _check_every_step(self, x: Events | Tensor, y: Any, steps: int) -> None:
         batch = [x.shape[1 - time_axis(x, self.batch_first)]] if len(x.shape) > 2 else []
-        for part in _pytree.tree_leaves(y, is_leaf=lambda node: isinstance(node, Events)):
+        for part in sequences(y)[0]:
             expected = [*batch, steps] if time_axis(part, self.batch_first) else [steps, *batch]
             got = list(part.shape) if isinstance(part, Tensor | Events) else type(part).__name__
             if got[: len(expected)] != expected:

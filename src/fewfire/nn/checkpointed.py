@@ -1,23 +1,38 @@
 """Backpropagation through long sequences in bounded memory."""
 
-import math
+import dataclasses
+import inspect
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from fewfire._eager import eager
-from fewfire.checkpoint import _guards
-from fewfire.checkpoint._executor import execute
+from fewfire.checkpoint._budget import Budget
+from fewfire.checkpoint._guards import check_acts_in_order
+from fewfire.checkpoint._planner import Plan
 from fewfire.checkpoint._problem import Loss, Problem
 from fewfire.checkpoint._schedules import SCHEDULES, Schedule
-from fewfire.checkpoint._sizes import parse_size
+from fewfire.checkpoint._sizes import format_size, parse_size
 from fewfire.checkpoint._stores import Store
 from fewfire.nn.base import Lengths, SequenceModule, check_lengths
 
 
 class Checkpointed(SequenceModule):
-    """Runs a model a chunk of time at a time, and recomputes each chunk for the backward pass."""
+    """Runs a model a chunk of time at a time, and recomputes each chunk for the backward pass.
+
+    Outputs, state and gradients are those of the model itself, up to rounding.
+
+    Args:
+        module: any module called as `y, state = module(x, state)`, for which a sequence in pieces equals the
+            whole. It stays available as `.module`.
+        schedule: "standard", "remote", "hierarchical" or "double", whose sizes are then chosen for each
+            call, or an object such as `fewfire.checkpoint.Double(chunk=500, segment=4000)`.
+        memory: the most that a forward and backward pass may add, as bytes or text such as "256MB". Without
+            `schedule`, the fastest one that fits is taken, which may be a plain call.
+        store: the remote memory, `fewfire.checkpoint.Disk(folder)` or `Host()`. The default is the disk for
+            a model on the CPU, and host memory for one on a GPU.
+    """
 
     def __init__(
         self,
@@ -28,25 +43,71 @@ class Checkpointed(SequenceModule):
         store: Store | None = None,
     ) -> None:
         super().__init__()
-        self.module, self.schedule, self.store = module, schedule, store
-        self.memory = None if memory is None else parse_size(memory)
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"Checkpointed expected a torch.nn.Module, got {type(module).__name__}")
+        if not isinstance(schedule, Schedule | None) and schedule not in list(SCHEDULES):
+            raise ValueError(
+                f"expected schedule to be one of {list(SCHEDULES)} or an object such as "
+                f"fewfire.checkpoint.Standard(chunk=500), got {schedule!r}; a budget is given as memory="
+            )
+        if not isinstance(store, Store | None):
+            raise TypeError(f"expected store to be fewfire.checkpoint.Disk(folder) or Host(), got {store!r}")
+        if store is not None and isinstance(schedule, Schedule) and hasattr(schedule, "store"):
+            if schedule.store not in (None, store):
+                raise ValueError(f"expected one store, got {store} and a schedule with {schedule.store}")
+            schedule = dataclasses.replace(schedule, store=store)  # type: ignore[type-var]
+        self.module = module
+        self._budget = Budget(schedule, None if memory is None else parse_size(memory), store)
 
     @property
     def reduces_time(self) -> bool:
         return bool(getattr(self.module, "reduces_time", False))
 
+    @property
+    def batch_first(self) -> bool:
+        return bool(getattr(self.module, "batch_first", False))
+
     @eager
     def forward(
         self, x: Any, state: Any = None, *, lengths: Lengths = None, loss: Loss | None = None
     ) -> tuple[Any, Any]:
-        _guards.check_acts_in_order(self.module)
-        problem = Problem(self.module, x, None, loss)
+        """Returns the model's output and final state.
+
+        `x` is `Events`, a tensor, or anything with `len(x)` and `x[start:stop]`, which is read a span at a
+        time. With `loss`, the first result is the sum of `loss(y, span)` over the chunks, where `y` is the
+        output for the slice `span` of time; no output for the whole sequence is then kept.
+        """
+        return self._budget.run(self._problem(x, lengths, loss), state)
+
+    @eager
+    def plan(self, x: Any, state: Any = None, *, lengths: Lengths = None, loss: Loss | None = None) -> Plan:
+        """The schedule that this call would take, and the bytes that it is predicted to need."""
+        return self._budget.plan(self._problem(x, lengths, loss), state)
+
+    def _problem(self, x: Any, lengths: Lengths, loss: Loss | None) -> Problem:
+        check_acts_in_order(self.module)
+        if loss is not None and self.reduces_time:
+            raise ValueError(
+                'loss= scores each step, but this model reduces over time; use Readout(reduce="none"), '
+                "or compute the loss from the output"
+            )
+        problem = Problem(self.module, x, loss)
         if lengths is not None:
-            whole: Any = SimpleNamespace(shape=(problem.steps, len(lengths), 0), device=problem.device)
+            self._check_takes_lengths()
+            batch = problem.step_shape[0] if len(problem.step_shape) > 1 else len(lengths)
+            whole: Any = SimpleNamespace(shape=(problem.steps, batch, 0), device=problem.device)
             problem.lengths = check_lengths(lengths, whole)
-        schedule = self.schedule
-        if not isinstance(schedule, Schedule):
-            chunk = math.isqrt(problem.steps) + 1
-            more = {"double": (4 * chunk,), "hierarchical": (4,)}.get(schedule or "", ())
-            schedule = SCHEDULES[schedule or "standard"](chunk, *more)
-        return execute(problem, state, schedule)
+        return problem
+
+    def _check_takes_lengths(self) -> None:
+        if isinstance(self.module, SequenceModule):
+            return
+        accepted = inspect.signature(self.module.forward).parameters.values()
+        if not any(each.name == "lengths" or each.kind is each.VAR_KEYWORD for each in accepted):
+            raise TypeError(f"Checkpointed got lengths, which {type(self.module).__name__} does not take")
+
+    def extra_repr(self) -> str:
+        budget = self._budget
+        memory = budget.memory and format_size(budget.memory)
+        settings = {"schedule": budget.schedule, "memory": memory, "store": budget.store}
+        return ", ".join(f"{name}={value!r}" for name, value in settings.items() if value is not None)

@@ -1,4 +1,4 @@
-"""The input, a span at a time."""
+"""Sequences, a span at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from fewfire.events import Events, lists
 
@@ -62,6 +63,11 @@ def read_span(x: Any, start: int, stop: int, batch_first: bool, device: torch.de
             f"expected {stop - start} steps for the span {start}:{stop}, got the shape {list(span.shape)}"
         )
     return span.to(device)
+
+
+def sequences(y: Any) -> tuple[list[Any], _pytree.TreeSpec]:
+    """The tensors and events of an output."""
+    return _pytree.tree_flatten(y, is_leaf=lambda node: isinstance(node, Events))
 
 
 def values(sequence: Events | Tensor) -> Tensor:

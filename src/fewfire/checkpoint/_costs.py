@@ -1,0 +1,53 @@
+"""What a model costs for each step, in memory and in time."""
+
+from dataclasses import dataclass
+
+_HEADROOM = 1.25  # On the measured length of the lists, which varies along a sequence.
+_FULL_STEPS = 4  # A short span varies more, so allow it this many steps with every unit listed.
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Bytes, unless they are entries."""
+
+    fixed: float  # Needed whatever the schedule: weight gradients, scratch, a few working states.
+    gradients: float  # The sum of the chunks' weight gradients.
+    snapshot: float
+    step: float  # For each step of the span that is being backpropagated, without its event lists.
+    entries: float  # Listed by all layers in one step.
+    slots: float  # The entries of one step if every unit were listed.
+    entry: float  # For each of those entries.
+    output: float = 0  # For each step of the whole sequence: a dense output and its gradient.
+    output_entries: float = 0  # The entries of one step that are output, and so last for the whole sequence.
+    input_gradient: float = 0  # For each step of the whole sequence.
+
+    def allowed_entries(self, steps: int) -> float:
+        return min(self.entries * _HEADROOM * steps + self.slots * _FULL_STEPS, self.slots * steps)
+
+    def allowed_output(self, steps: int) -> float:
+        return self.output_entries * _HEADROOM * steps
+
+    def plain(self, steps: int) -> float:
+        return self.fixed + self.span(steps) + self.input_gradient * steps
+
+    def span(self, steps: int) -> float:
+        return self.step * steps + self.entry * self.allowed_entries(steps)
+
+    def lasting(self, steps: int) -> float:
+        return (self.output + self.input_gradient) * steps + self.entry * self.allowed_output(steps)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds to advance, and to run forward and backward, for each step and for each call."""
+
+    advance_step: float
+    advance_call: float
+    reverse_step: float
+    reverse_call: float
+
+    def advance(self, steps: int, calls: int = 1) -> float:
+        return self.advance_step * steps + self.advance_call * calls
+
+    def reverse(self, steps: int, calls: int = 1) -> float:
+        return self.reverse_step * steps + self.reverse_call * calls

@@ -1,0 +1,139 @@
+"""Predicts the memory and time of a schedule, and picks one."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fewfire.checkpoint._costs import Costs, Timing
+from fewfire.checkpoint._schedules import SCHEDULES, Double, Hierarchical, Remote, Schedule, Standard
+from fewfire.checkpoint._sizes import format_size
+from fewfire.checkpoint._stores import Store
+
+_FAN_OUTS = (4, 8, 16, 64, 256)  # Chunks to a segment, or states to a transfer.
+_SAME_TIME = 1.01  # Within this of the fastest, less memory wins.
+_BOOKKEEPING = 400  # Bytes of Python objects for each snapshot, wherever it is.
+
+
+@dataclass(frozen=True)
+class RemoteMemory:
+    """The second memory, as seen from the first. The defaults suit a solid-state disk."""
+
+    latency: float = 2e-4  # Seconds for each transfer.
+    bandwidth: float = 5e8  # Bytes a second.
+    capacity: float = math.inf
+    overlaps: bool = True  # Whether computation goes on during a transfer.
+    shares_local: bool = False  # As host memory does with a model on the CPU.
+
+
+class Plan(NamedTuple):
+    """A schedule, or None for plain backpropagation, and the bytes that it is predicted to need."""
+
+    schedule: Schedule | None
+    memory: int
+
+
+@dataclass(frozen=True)
+class Planner:
+    costs: Costs
+    timing: Timing
+    steps: int
+    remote: RemoteMemory
+    store: Store | None = None
+
+    def memory(self, schedule: Schedule | None) -> int:
+        costs, steps = self.costs, self.steps
+        if schedule is None:
+            return math.ceil(costs.plain(steps))
+        counts = schedule.counts(steps)
+        held = counts.local + counts.remote * self.remote.shares_local
+        stored = (
+            held * costs.snapshot + (counts.local + counts.remote) * _BOOKKEEPING if costs.snapshot else 0
+        )
+        span = costs.span(min(schedule.chunk, steps))
+        return math.ceil(costs.fixed + costs.gradients + span + stored + costs.lasting(steps))
+
+    def seconds(self, schedule: Schedule | None) -> float:
+        timing, steps = self.timing, self.steps
+        if schedule is None:
+            return timing.reverse(steps)
+        counts = schedule.counts(steps)
+        # Each chunk is reversed once, and advanced as many times as it is recomputed.
+        work = timing.reverse(steps, math.ceil(steps / schedule.chunk))
+        work += timing.advance(counts.recomputed_steps, counts.recomputed_chunks)
+        if not counts.transfers:
+            return work
+        each = (
+            self.remote.latency
+            + counts.remote / counts.transfers * self.costs.snapshot / self.remote.bandwidth
+        )
+        sending = getattr(schedule, "segment", schedule.chunk)
+        hiding = timing.advance(sending, sending // schedule.chunk), timing.reverse(schedule.chunk)
+        return work + counts.transfers * sum(max(each - time * self.remote.overlaps, 0) for time in hiding)
+
+    def candidates(self, kind: str | None = None, longest: float = math.inf) -> list[Plan]:
+        """Plans of one kind ("none" is plain backpropagation), or of all, with chunks up to `longest`."""
+        schedules: list[Schedule | None] = [None] if kind in (None, "none") else []
+        for name in SCHEDULES if kind is None else SCHEDULES.keys() & {kind}:
+            schedules += [
+                schedule
+                for chunk in _ladder(min(longest, self.steps))
+                for schedule in self._with_chunk(name, chunk)
+                if schedule.counts(self.steps).remote * self.costs.snapshot <= self.remote.capacity
+            ]
+        return [Plan(schedule, self.memory(schedule)) for schedule in schedules]
+
+    def fastest(self, plans: list[Plan], budget: float) -> Plan | None:
+        timed = [(self.seconds(plan.schedule), plan) for plan in plans if plan.memory <= budget]
+        if not timed:
+            return None
+        best = min(seconds for seconds, _ in timed)
+        good = [plan for seconds, plan in timed if seconds <= best * _SAME_TIME]
+        # Leave the disk alone unless it buys time.
+        return min(good, key=lambda plan: (hasattr(plan.schedule, "store"), plan.memory))
+
+    def choose(self, kind: str | None, budget: int | None) -> Plan:
+        """The fastest plan within the budget. With none, the fastest within twice the least memory."""
+        if budget is None:
+            plans = self.candidates(kind or "standard", longest=self.steps / 4)
+            budget = 2 * min(plan.memory for plan in plans)
+        elif kind is None and self.memory(None) <= budget:
+            return Plan(None, self.memory(None))
+        else:
+            plans = self.candidates(kind)
+        return self.fastest(plans, budget) or self.refuse(min(plan.memory for plan in plans), budget)
+
+    def check(self, schedule: Schedule, budget: int | None) -> Plan:
+        plan = Plan(schedule, self.memory(schedule))
+        return plan if budget is None or plan.memory <= budget else self.refuse(plan.memory, budget)
+
+    def refuse(self, least: int, budget: int) -> Plan:
+        message = (
+            f"memory={format_size(budget)} is too small for {self.steps:,} steps of this model and batch; "
+            f"the least budget is {format_size(least)}"
+        )
+        if (lasting := self.costs.lasting(self.steps)) > least / 2:
+            message += (
+                f". Of that, {format_size(lasting)} holds outputs and gradients for every step: "
+                "pass loss= to score each chunk as it is made, and an input that needs no gradient"
+            )
+        raise ValueError(message)
+
+    def _with_chunk(self, kind: str, chunk: int) -> Iterator[Schedule]:
+        if kind == "standard":
+            yield Standard(chunk)
+        elif kind == "remote":
+            yield Remote(chunk, self.store)
+        else:
+            for n in _FAN_OUTS:
+                yield (
+                    Double(chunk, n * chunk, self.store)
+                    if kind == "double"
+                    else Hierarchical(chunk, n, self.store)
+                )
+
+
+def _ladder(longest: float) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12 and so on. With few sizes, a small change of activity seldom changes the plan."""
+    powers = range(int(max(longest, 1)).bit_length())
+    return sorted({size for k in powers for size in (2**k, 3 * 2**k) if size <= max(longest, 1)})

@@ -1,0 +1,167 @@
+"""Finds a model's costs by running a few short spans of the real input.
+
+It counts bytes and never reads a clock, so the same call always gets the same schedule, and with it the same
+rounding: a resumed run can equal a straight one.
+"""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from fewfire import engine
+from fewfire.checkpoint._costs import Costs, Timing
+from fewfire.checkpoint._guards import graph_nodes
+from fewfire.checkpoint._problem import Problem
+from fewfire.checkpoint._snapshots import snapshot_size
+from fewfire.checkpoint._spans import sequences, values
+from fewfire.events import Events, lists
+
+_SPAN = 32
+_NODE_BYTES = 900  # Of an autograd node, with the headers of the tensors that it saves.
+_ENTRY_BYTES = (
+    16  # An index, a value, and the value's gradients from the layer above and from the recurrence.
+)
+_SCRATCH_BYTES = 2e6
+_WORKING_STATES = 6  # The working state, the next one, the one to check against, and their gradients.
+
+
+@contextlib.contextmanager
+def observing(observe: Callable[[engine.Call, engine.Result], None]) -> Iterator[None]:
+    """Reports each layer that runs on this thread."""
+    thread = threading.get_ident()
+
+    def observer(owner: object, backend: str, call: engine.Call, result: engine.Result) -> None:
+        if threading.get_ident() == thread:
+            observe(call, result)
+
+    engine.observers.append(observer)
+    try:
+        yield
+    finally:
+        engine.observers.remove(observer)
+
+
+@dataclass
+class _Tally:
+    """What one span leaves behind."""
+
+    held: dict[int, Tensor] = field(default_factory=dict)  # By address. Holding them keeps that unique.
+    elsewhere: list[Tensor] = field(default_factory=list)  # Counted in another way, or there already.
+    passing: int = 0  # The largest dense tensor that is made and dropped again.
+    entries: int = 0
+    slots: int = 0
+    nodes: int = 0
+    output: int = 0
+    output_entries: int = 0
+    input: int = 0
+
+    def hold(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        if (
+            tensor.layout == torch.strided
+            and tensor.nbytes >= self.held.get(tensor.data_ptr(), tensor).nbytes
+        ):
+            self.held[tensor.data_ptr()] = tensor
+        return tensor
+
+    def layer(self, call: engine.Call, result: engine.Result) -> None:
+        if result.events is not None:
+            self.hold(lists(result.events).offsets)
+            self.elsewhere += lists(result.events)[1:]
+            self.entries += len(values(result.events))
+            self.slots += result.events.shape.numel()
+        if isinstance(call.inputs, Tensor):  # Its currents are dense.
+            rows = call.inputs.shape[:2].numel()
+            self.passing = max(self.passing, rows * call.cell.gates * call.units * call.inputs.itemsize)
+        self.passing = max([self.passing, *(output.nbytes for output in result.outputs)])
+
+    def bytes(self) -> float:
+        skipped = {t.untyped_storage().data_ptr() for t in self.elsewhere if t.layout == torch.strided}
+        sizes = [t.nbytes for t in self.held.values() if t.untyped_storage().data_ptr() not in skipped]
+        # A backward operator holds the gradients of its output and of its input, beside what was saved.
+        return sum(sizes) + 2 * max([self.passing, *sizes]) + self.nodes * _NODE_BYTES
+
+
+def _tally(problem: Problem, state: Any, start: int, stop: int) -> tuple[_Tally, Any]:
+    tally = _Tally()
+    tally.elsewhere += problem.weights().values()
+    state = _pytree.tree_map_only(Tensor, _fresh, state)
+    with observing(tally.layer), torch.autograd.graph.saved_tensors_hooks(tally.hold, lambda tensor: tensor):
+        x = problem.read(start, stop)
+        y, state = problem.run(x, state, start, stop)
+    if isinstance(problem.x, Tensor | Events):
+        tally.elsewhere += [t for t in _pytree.tree_leaves(problem.x) if t.dtype != torch.int64]
+        tally.input = values(x).nbytes * x.requires_grad
+    else:
+        for tensor in _pytree.tree_leaves(x):
+            tally.hold(tensor)
+    tally.nodes = len(graph_nodes(_pytree.tree_leaves((y, state))))
+    if problem.loss is None and not problem.reduces_time:
+        for part in sequences(y)[0]:
+            tally.output += (lists(part).offsets if isinstance(part, Events) else part).nbytes
+            tally.output_entries += len(values(part)) * isinstance(part, Events)
+    return tally, state
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.is_floating_point())
+
+
+def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
+    """The costs, and a nominal timing that is good only for comparing schedules."""
+    long = min(_SPAN, problem.steps)
+    short = max(long // 4, 1)
+    # Recordings often begin and end in silence, and all samples are still running before the shortest ends.
+    running = (
+        problem.steps
+        if problem.lengths is None
+        else int(problem.lengths.sum()) // max(len(problem.lengths), 1)
+    )
+    middle = max(running // 2 - long, 0)
+    later = min(middle + long, problem.steps - long)
+    with problem.leaving_generators(), torch.enable_grad():
+        warming, state = _tally(problem, state, middle, middle + long)
+        few, _ = _tally(problem, state, later, later + short)
+        many, _ = _tally(problem, state, later, later + long)
+
+    step = max((many.bytes() - few.bytes()) / (long - short), 0) if long > short else many.bytes()
+    weights = sum(weight.nbytes for weight in problem.weights().values())
+    gradients = backward * sum(w.nbytes for w in problem.weights().values() if w.requires_grad)
+    snapshot = snapshot_size(state, problem.device)
+    costs = Costs(
+        fixed=_SCRATCH_BYTES
+        + weights
+        + gradients
+        + _WORKING_STATES * snapshot
+        + max(many.bytes() - step * long, 0),
+        gradients=gradients,
+        snapshot=backward * snapshot,
+        step=step,
+        entries=max(warming.entries, many.entries) / long,
+        slots=many.slots / long,
+        entry=_ENTRY_BYTES,
+        output=(1 + backward) * many.output / long,
+        output_entries=many.output_entries / long,
+        input_gradient=backward * many.input / long,
+    )
+    return costs, _nominal_timing(problem, costs, weights, (many.nodes - few.nodes) / max(long - short, 1))
+
+
+def _nominal_timing(problem: Problem, costs: Costs, weight_bytes: int, nodes_a_step: float) -> Timing:
+    """A step reads the active rows of the weights for each sample, and a call passes over all of them."""
+    density = min(costs.entries / costs.slots, 0.25) if costs.slots else 0.25
+    step = (
+        math.prod(problem.step_shape[:1]) * weight_bytes * density / 1e11
+        + costs.slots * 1e-9
+        + nodes_a_step * 3e-6
+        + 1e-6
+    )
+    call = weight_bytes / 4e9 + 1e-3
+    return Timing(step, call, 3 * step, 3 * call)
