@@ -148,6 +148,11 @@ def test_nanoseconds_since_1970_keep_every_digit(tmp_path):
         read(path, sensor=[1])
 
 
+def test_exponents_that_lose_no_digit_are_numbers(tmp_path):
+    path = write(tmp_path / "a.csv", "t_us,channel\n5.00E+02,0\n1.225E+04,0\n")
+    assert read(path, sensor=[1])[:, 0].tolist() == [1, 0, 0, 1]
+
+
 def test_a_step_that_is_not_exact_in_binary_keeps_its_edges(tmp_path):
     path = write(tmp_path / "a.csv", "t_us,channel\n" + "".join(f"{4100 * n},0\n" for n in range(500)))
     assert read(path, sensor=[1], dt=0.0041)[:, 0].tolist() == [1] * 500

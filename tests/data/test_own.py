@@ -151,6 +151,8 @@ def test_a_listing_in_the_folder_is_found_and_gives_splits(clips):
         (LISTING.replace(",thé", ',"thé'), "line 2 opens a quote"),
         ("path,label,split\nclips/b.WAV,no,fold1\n", "line 2: expected train, validation or test"),
         ("a,b,c\nclips/b.WAV,no,1\n", 'columns "path" and "label"'),
+        ("path,split\nclips/b.WAV,train\n", 'columns "path" and "label"'),
+        (LISTING.replace(",no", ",\x1b[32mno"), "line 3: .* control code"),
         ("", 'columns "path" and "label"'),
     ],
 )

@@ -1,13 +1,16 @@
+import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load, save
 from torch.utils.data import DataLoader
 
-from fewfire.data import Settings, _kernels, _store, collate, load_examples
+from fewfire.data import Samples, Settings, _kernels, _store, collate, concat, load_examples
 from fewfire.events import lists
 from tests.data.writers import EVENT, frames_of, random_events, write_array, write_tone
 
@@ -135,3 +138,45 @@ def test_samples_beyond_the_memory_limit_are_mapped_and_reach_workers(folder, mo
     (batch,) = DataLoader(samples, 4, num_workers=1, collate_fn=collate, multiprocessing_context=context)
     assert torch.equal(batch.x.to_dense(), expected)
     assert torch.equal(pickle.loads(pickle.dumps(samples)).batch(range(4)).x.to_dense(), expected)
+
+
+@pytest.mark.parametrize("base", [CAMERA, AUDIO])
+def test_saved_and_joined_samples_stay_the_same_and_augmentable(folder, base):
+    samples = examples(folder, base, **EVERYTHING)
+    settings = Settings.of(**base | {"gain": 0} if base is AUDIO else base)
+    settings = Settings.of(**settings.to_dict() | EVERYTHING)
+    parts = []
+    for kept in [], [3, 0]:
+        tensors, info = samples.subset(kept).state()
+        parts.append(Samples.from_state(load(save(tensors)), json.loads(json.dumps(info)), settings))
+    ones = examples(folder, base, f"{base['source']}/1")
+    joined = concat([parts[0], ones, parts[1]])
+    assert joined.classes == ("0", "1") and joined.labels.tolist() == [1, 1, 1, 0]
+    assert torch.equal(dense(joined[0][0]), dense(ones[0][0]))
+    assert torch.equal(dense(joined.augmented(1, 2)[2][0]), dense(samples.augmented(1, 2)[3][0]))
+    with pytest.raises(ValueError, match="encoded with dt"):
+        concat([samples, examples(folder, base, dt=0.02)])
+
+
+def test_samples_saved_in_version_1_load_and_damage_is_refused():
+    saved = json.loads((Path(__file__).parent / "samples_v1.json").read_text())
+
+    def restored(**changes):
+        values = saved["tensors"] | changes
+        tensors = {
+            k: torch.tensor(v, dtype=torch.int32 if k in ("units", "counts") else None)
+            for k, v in values.items()
+        }
+        return Samples.from_state(tensors, saved["info"], Settings.of("events", sensor=[3]))
+
+    assert frames_of(restored()[0][0]).tolist() == [[1, 0, 2], [0, 5, 0]]
+    damage = {
+        "units": [0, 3, 1],
+        "offsets": [0, 4, 3],
+        "counts": [1, 0, 5],
+        "labels": [2],
+        "units_sizes": [2],
+    }
+    for name, values in damage.items():
+        with pytest.raises(ValueError, match="damaged"):
+            restored(**{name: values})

@@ -3,7 +3,7 @@
 from fewfire.data._collate import Batch, collate
 from fewfire.data._load import Splits, encode, load, load_examples
 from fewfire.data._propose import propose
-from fewfire.data._samples import Samples
+from fewfire.data._samples import Samples, concat
 from fewfire.data._settings import SOURCES, Settings
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Settings",
     "Splits",
     "collate",
+    "concat",
     "encode",
     "load",
     "load_examples",

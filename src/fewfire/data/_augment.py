@@ -50,7 +50,7 @@ def augment_levels(levels: np.ndarray, settings: Settings, draws: Draws) -> np.n
         share = (noise**2 * settings.noise) ** 2  # Squared once for mostly light noise, and once for power.
         decibels = (2 * gain - 1) * settings.gain
         levels = mix_levels(levels, settings.floor, decibels, share, 4 * colour - 3, int(seed * 2**32))
-    for view, size, place in ((levels, *masks[:2]), (levels.T, *masks[2:4])) if settings.drop else ():
+    for view, size, place in zip((levels, levels.T), masks[:2], masks[2:4], strict=True):
         length = round(size * settings.drop * len(view))
         start = int(place * (len(view) - length + 1))
         view[start : start + length] = settings.mean

@@ -30,8 +30,11 @@ def naming(path: Path | str) -> Iterator[None]:
 
 
 def text_of(name: str) -> str:
-    """macOS stores an accent apart from its letter, and other systems do not."""
-    return unicodedata.normalize("NFC", name)
+    """A file's name as the same text in every locale, and on macOS, which stores accents apart."""
+    if name.isascii():
+        return name
+    decoded = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", decoded)
 
 
 def natural(name: str) -> tuple[list[tuple[int, str]], str]:

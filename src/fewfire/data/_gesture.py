@@ -48,6 +48,8 @@ def read_labels(path: Path) -> list[tuple[int, int, int]]:
     if table is None:
         raise ValueError(f"expected the columns {', '.join(_COLUMNS)}")
     rows, keys = list(table.rows()), list(map(key_of, table.header))
+    if not rows:
+        raise ValueError("lists no gestures")
     lines = [line for line, _ in rows]
     columns = [
         numbers([cells[keys.index(key_of(name))] for _, cells in rows], lines, name, table.delimiter).tolist()

@@ -18,7 +18,7 @@ from fewfire.data._own import own_items
 from fewfire.data._recording import encode_recording
 from fewfire.data._samples import Samples, as_sample, finish
 from fewfire.data._settings import Settings, grid_of, suggest
-from fewfire.data._store import Store
+from fewfire.data._store import Store, narrow_events
 from fewfire.events import Events
 
 
@@ -162,13 +162,8 @@ def _events(item: Item, settings: Settings) -> tuple[tuple[np.ndarray, ...], int
         recording = _digits.film(_digits.read_image(item.path))
     else:
         recording = _event_files.read_events(item.path, settings.columns)
-    (offsets, units, counts), cropped = encode_recording(recording, settings)
-    if counts.max(initial=0) >= 2**16:
-        raise ValueError(
-            f"one unit has {counts.max():,} events in a step, over the limit of 65,535; lower dt"
-        )
-    units = units.astype(np.uint16 if settings.inputs <= 2**16 else np.uint32)
-    return (offsets, units, counts.astype(np.uint16)), cropped, len(recording.t)
+    sample, cropped = encode_recording(recording, settings)
+    return narrow_events(sample, settings.inputs), cropped, len(recording.t)
 
 
 def _fit(settings: Settings, store: Store, rows: list[int]) -> Settings:

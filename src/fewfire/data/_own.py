@@ -1,6 +1,7 @@
 """A user's own data: a folder for each class, or a table of paths and labels."""
 
 import os
+import re
 import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -119,7 +120,8 @@ def _from_tables(paths: list[Path]) -> list[Item]:
     splits = [_split_of(path.stem.lower().removesuffix("labels").removesuffix("list")) for path in paths]
     if len(paths) > 1 and not all(splits):
         raise ValueError(f"both {paths[0]} and {paths[1]} list recordings; name the one to use")
-    items, seen = [], {}
+    items = []
+    seen: dict[Path, str] = {}
     for path, split in zip(paths, splits, strict=True):
         with naming(path):
             for line, item in _from_table(path, split if len(paths) > 1 else "train"):
@@ -141,8 +143,10 @@ def _from_table(path: Path, default_split: str) -> Iterator[tuple[int, Item]]:
     for line, cells in table.rows():
         if not cells[file] or not cells[label]:
             raise ValueError(f"line {line} has no {'label' if cells[file] else 'path'}")
-        if "\n" in cells[label]:
-            raise ValueError(f"line {line}: the label runs over several lines; check its quotes")
+        if re.search(r"[\x00-\x08\n-\x1f\x7f]", cells[label]):
+            raise ValueError(
+                f"line {line}: the label {cells[label][:60]!r} holds a line break or control code"
+            )
         part = default_split if split is None else _split_of(cells[split])
         if not part:
             raise ValueError(f"line {line}: expected train, validation or test, got {cells[split or 0]!r}")
@@ -154,7 +158,10 @@ def _from_table(path: Path, default_split: str) -> Iterator[tuple[int, Item]]:
 def _without_header(text: str) -> Table:
     """Two columns need no names, since only one of them holds files."""
     table = find_table(text, lambda cells: any(map(_names_file, cells)))
-    if table is None or sorted(map(_names_file, table.header)) != [False, True]:
+    named = find_table(
+        text, lambda cells: _column(cells, _PATH) is not None and not any(map(_names_file, cells))
+    )
+    if named or table is None or sorted(map(_names_file, table.header)) != [False, True]:
         raise ValueError('expected a row that names the columns "path" and "label", and perhaps "split"')
     header = ["path", "label"] if _names_file(table.header[0]) else ["label", "path"]
     return Table(header, table.delimiter, text.split("\n", table.first_line - 2)[-1], table.first_line - 1)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fewfire.data import _state
 from fewfire.data._augment import Draws, augment_events, augment_levels, draws_for, is_augmented
 from fewfire.data._collate import Batch, pad_dense, pad_sparse
-from fewfire.data._settings import Settings
+from fewfire.data._settings import Settings, check_encoding, encoding_of
 from fewfire.data._sparse import Sparse, float_type
 from fewfire.data._store import Store
 from fewfire.events import Events
@@ -70,6 +72,18 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
         draw = (operator.index(seed), operator.index(epoch))
         return dataclasses.replace(self, _draw=draw if is_augmented(self._settings) else None)
 
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """These samples before augmentation, as tensors and as values that JSON can hold."""
+        tensors = _state.pack([self._store[row] for row in self._rows], self._settings)
+        info = {"version": _state.VERSION, "classes": list(self.classes), "names": self.names}
+        return tensors | {"labels": self.labels}, info | {"encoding": encoding_of(self._settings)}
+
+    @staticmethod
+    def from_state(tensors: Mapping[str, Tensor], info: Mapping[str, Any], settings: Settings) -> Samples:
+        """The inverse of `state`. `settings` must encode alike, and may augment differently."""
+        classes, names, labels, rows = _state.unpack(tensors, info, settings)
+        return Samples(classes, settings, Store(rows), names, labels, np.arange(len(names)))
+
     def _select(self, indices: Iterable[int]) -> np.ndarray:
         listed = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else list(indices)
         if any(isinstance(index, bool) for index in listed):
@@ -79,6 +93,20 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
     def _encoded(self, row: int) -> Sparse | np.ndarray:
         draws = draws_for(*self._draw, self._names[row]) if self._draw else None
         return finish(self._store[row], self._settings, draws)
+
+
+def concat(parts: Sequence[Samples]) -> Samples:
+    """Joins samples that are encoded alike. Classes of one name become one; the first part's come first."""
+    if not parts:
+        raise ValueError("expected at least one part")
+    for part in parts[1:]:
+        check_encoding(encoding_of(part._settings), parts[0]._settings)
+    classes = tuple(dict.fromkeys(name for part in parts for name in part.classes))
+    number = {name: index for index, name in enumerate(classes)}
+    labels = np.array([number[part.classes[k]] for part in parts for k in part.labels.tolist()], np.int64)
+    store = Store(part._store[row] for part in parts for row in part._rows)
+    names = [name for part in parts for name in part.names]
+    return Samples(classes, parts[0]._settings, store, names, labels, np.arange(len(names)))
 
 
 def finish(

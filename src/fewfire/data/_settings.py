@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -171,6 +171,21 @@ def grid_of(settings: Settings) -> tuple[int, int, int]:
     return width, height, polarities
 
 
+def encoding_of(settings: Settings) -> dict[str, Any]:
+    """The settings that decide what a sample means."""
+    audio = "encoding threshold sample_rate bands low high window floor normalize mean deviation"
+    values = settings.to_dict()
+    return {
+        name: values[name] for name in f"dt steps {audio if settings.is_audio else 'sensor resize'}".split()
+    }
+
+
+def check_encoding(found: Mapping[str, Any], settings: Settings) -> None:
+    for name, value in encoding_of(settings).items():
+        if found.get(name) != value:
+            raise ValueError(f"expected samples encoded with {name} = {value!r}, got {found.get(name)!r}")
+
+
 def suggest(word: Any, choices: Iterable[str]) -> str:
     names = list(choices)
     close = difflib.get_close_matches(str(word).lower(), names, n=1)
@@ -180,7 +195,8 @@ def suggest(word: Any, choices: Iterable[str]) -> str:
 
 
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
-    name, kind, valid = field.name, type(field.default), field.metadata["valid"]
+    kind: type = type(field.default)
+    name, valid = field.name, field.metadata["valid"]
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if kind is tuple:
         named = name in ("classes", "columns")

@@ -13,8 +13,17 @@ from typing import IO, Any
 import numpy as np
 
 from fewfire.data._files import scratch_file
+from fewfire.data._sparse import Sparse
 
 MEMORY_LIMIT = 2**29
+
+
+def narrow_events(sample: Sparse, inputs: int) -> tuple[np.ndarray, ...]:
+    """A row for events, at four bytes an entry for all but the largest sensors."""
+    if (most := sample.values.max(initial=0)) >= 2**16:
+        raise ValueError(f"one unit has {most:,} events in a step, and the limit is 65,535; lower dt")
+    units = sample.units.astype(np.uint16 if inputs <= 2**16 else np.uint32)
+    return sample.offsets, units, sample.values.astype(np.uint16)
 
 
 class Store:
@@ -48,7 +57,7 @@ class Store:
     def _open(self, contents: bytes) -> None:
         if self._file:
             self._file.flush()
-        self._buffer: Any = memoryview(np.memmap(self._file, np.uint8, "r")) if self._file else contents
+        self._buffer: Any = np.memmap(self._file, np.uint8, "r").data if self._file else contents
 
     def __getitem__(self, row: int) -> tuple[np.ndarray, ...]:
         spans = zip(self._types, self._spans[row].tolist(), strict=True)

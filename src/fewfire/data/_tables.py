@@ -48,8 +48,8 @@ def _encoding(raw: bytes) -> str:
         return "utf-32"
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    zeros = tuple(byte == 0 for byte in raw[:4])
-    return {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(zeros, "utf-8")
+    zeros = "".join("x" if byte else "0" for byte in raw[:4])
+    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros, "utf-8")
 
 
 def key_of(name: str) -> str:
@@ -120,7 +120,7 @@ def _is_comment(cells: list[str], header: list[str]) -> bool:
 
 _PLAIN = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _SPACED = re.compile(r"(?<=[0-9])[ '\u2019\u00a0\u202f\u2009](?=[0-9]{3}(?![0-9]))")
-ROUNDED = re.compile(r"(?<![0-9.,])[0-9]([.,][0-9]{1,5})?E\+[0-9]{2}")
+ROUNDED = re.compile(r"(?<![0-9.,])[0-9]([.,][0-9]{1,5})?E\+(0[6-9]|[1-9][0-9])")  # Digits are missing.
 
 
 def numbers(cells: Sequence[str], lines: Sequence[int], name: str, delimiter: str) -> np.ndarray:
