@@ -1,0 +1,109 @@
+"""Compiles the triton backend's kernels for GPUs that need not be present, and reports what they use.
+
+    python benchmarks/gpu_compile.py [--units 256 512] [--arch 80 90] [--json] [CASE ...]
+
+Every row of the tests' table runs forward and backward, with each launch replaced by Triton's own warm-up,
+so the kernels are specialised exactly as a real launch would have them.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT / "src"), str(ROOT)]
+os.environ["TRITON_INTERPRET"] = "0"
+
+import torch  # noqa: E402
+import triton  # noqa: E402
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+import fewfire as ff  # noqa: E402
+from fewfire.engine.gpu import device, tuning  # noqa: E402
+from tests.nn.cases import BY_NAME  # noqa: E402
+from tests.nn.trial import Trial  # noqa: E402
+
+
+def absent_gpu(arch):
+    """All that Triton asks of a driver in order to compile. Its caches are by device, hence the number."""
+    return SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        get_current_device=lambda: arch,
+        get_current_stream=lambda _: None,
+    )
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+    return {
+        "warps": kernel.metadata.num_warps,
+        "registers": int(usage["REG"]),
+        "spilled_bytes": int(usage["STACK"]),
+        "shared_bytes": kernel.metadata.shared,
+        "barriers": len(re.findall(r"\b(?:bar|barrier)\.(?:cta\.)?sync", kernel.asm["ptx"])),
+        # A load through the read-only cache could miss what another thread wrote before a barrier.
+        "incoherent_loads": len(re.findall(r"ld\.global\S*\.nc\b", kernel.asm["ptx"])),
+    }
+
+
+def compile_case(name, units, archs, seen, inference):
+    found = []
+
+    def warm_up(kernel, grid, *arguments, **constants):
+        for arch in archs:
+            triton.runtime.driver.set_active(absent_gpu(arch))
+            compiled = kernel.warmup(*arguments, grid=grid, **constants, **device.OPTIONS)
+            if compiled.hash not in seen:
+                seen.add(compiled.hash)
+                found.append({"case": name, "units": units, "kernel": kernel.__name__, "arch": arch})
+                found[-1] |= resources(compiled)
+
+    trial = Trial(BY_NAME[name], steps=1, batch=4, inputs=units, units=units)
+    with (
+        mock.patch.object(device, "launch", warm_up),
+        mock.patch.object(device, "check"),
+        mock.patch.object(tuning, "dense_is_faster", return_value=False),
+    ):
+        trial.run("triton")
+        if inference:
+            with torch.no_grad(), ff.backend("triton"):
+                trial.model(trial.inputs()[0])
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(BY_NAME)}")
+    parser.add_argument("--units", type=int, nargs="+", default=[512])
+    parser.add_argument("--arch", type=int, nargs="+", default=[80, 90])
+    parser.add_argument("--inference", action="store_true", help="add the kernels that save nothing")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(BY_NAME):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+
+    seen, rows = set(), []
+    for units in args.units:
+        for name in args.cases or BY_NAME:
+            for row in compile_case(name, units, args.arch, seen, args.inference):
+                if not args.json:
+                    for line in [row.values()] if rows else [row, row.values()]:
+                        print("{:20} {:>5} {:14} {:>4} {:>5} {:>9} {:>13} {:>12} {:>8} {:>16}".format(*line))
+                rows.append(row)
+    spills = sum(row["spilled_bytes"] > 0 for row in rows)
+    print(json.dumps(rows) if args.json else f"Triton {triton.__version__}: {len(rows)} kernels, {spills} spill")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,10 @@
+"""The triton backend: traced cells in a time loop that runs on the GPU. docs/gpu.md has the design."""
+
+from importlib.util import find_spec
+
+if find_spec("triton") is None:
+    raise ImportError("the triton backend needs Triton: pip install 'fewfire[gpu]'")
+
+from fewfire.engine.gpu.entry import dropout_scale, prepare_dense, run
+
+__all__ = ["dropout_scale", "prepare_dense", "run"]

@@ -1,0 +1,171 @@
+"""The time loop as one autograd node: its buffers, and a launch in each direction."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fewfire.engine.call import Cap
+from fewfire.engine.gpu import codegen, device, products, tuning
+from fewfire.engine.gpu.kernels import rows as row_kernels
+from fewfire.engine.gpu.kernels.backward import backward_loop
+from fewfire.engine.gpu.kernels.forward import forward_loop
+from fewfire.engine.tracing import Program
+from fewfire.events import Lists, offsets_of
+
+
+class Plan(NamedTuple):
+    """The arguments that take no gradient."""
+
+    program: Program
+    loop: tuning.Loop
+    scalars: Tensor
+    lengths: Tensor | None
+    cap: Cap | None
+
+    @property
+    def flag_bytes(self) -> int:
+        return -(-self.program.flags // codegen.FLAGS_PER_BYTE)
+
+    def sizes(self, params: Tensor) -> dict[str, int]:
+        """What both loops are compiled for."""
+        return {
+            "UNITS": params.shape[1],
+            "SPAN": self.loop.span,
+            "TILE": self.loop.tile,
+            "GATES": self.program.gates,
+            "STATES": self.program.states,
+            "OUTPUTS": self.program.outputs,
+            "SAVED": self.program.saved,
+            "FLAGS": self.flag_bytes,
+            "PARAMS": len(params),
+            "SCALARS": len(self.scalars),
+            "num_warps": self.loop.warps,
+        }
+
+    def over_time(self, like: Tensor, *shape: int) -> Tensor:
+        """A buffer that the loop fills up to each sample's length, and that is zero after it."""
+        return like.new_empty(shape) if self.lengths is None else like.new_zeros(shape)
+
+
+class Scan(torch.autograd.Function):
+    """Returns (state, outputs, emitted, values, indices, offsets, dropped), with None for what a layer lacks."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        plan: Plan,
+        currents: Tensor,  # [T, B, gates * N]
+        state: Tensor,  # [states, B, N]
+        params: Tensor,  # [params, N]
+        weight: Tensor | None,  # [N, gates * N]
+        emitted: Tensor | None,  # [B, N]
+    ) -> tuple[Tensor | None, ...]:
+        program, loop, cap, new = plan.program, plan.loop, plan.cap, currents.new_empty
+        steps, batch, units = *currents.shape[:2], params.shape[1]
+        lengths = new(batch, dtype=torch.int64).fill_(steps) if plan.lengths is None else plan.lengths
+        states = torch.stack([state, state])
+        outputs = plan.over_time(currents, program.outputs, steps, batch, units)
+        saved = new(steps, batch, program.saved, units)
+        flags = new(steps, batch, plan.flag_bytes, units, dtype=torch.uint8)
+
+        # A list's length is not known beforehand, so each gets room for all its neurons until it is packed.
+        counts = roomy_indices = roomy_values = None
+        if program.emits:
+            counts = currents.new_zeros(steps * batch * loop.segments, dtype=torch.int32)
+            roomy_indices, roomy_values = new(len(counts), loop.span, dtype=torch.int32), new(len(counts), loop.span)
+        last = sent_indices = sent_values = None
+        if weight is not None:
+            last = new(batch, units).zero_() if emitted is None else new(batch, units).copy_(emitted)
+            sent_indices, sent_values = new(batch, 2, units, dtype=torch.int32), new(batch, 2, units)
+        dropped = ranks = candidates = None
+        if cap is not None:
+            dropped = new(batch, 2, dtype=torch.int64)
+            ranks, candidates = new(batch, units, dtype=torch.int64), new(batch, units)
+
+        device.launch(
+            forward_loop,
+            (batch, loop.segments),
+            *(currents, states, params, plan.scalars, lengths, outputs, saved, flags),
+            *(counts, roomy_indices, roomy_values),
+            *(weight, last, sent_indices, sent_values),
+            *(cap or (0, None, None)),
+            *(dropped, ranks, candidates),
+            steps,
+            STEP=codegen.forward(program),
+            IN_FLIGHT=loop.rows_in_flight,
+            **plan.sizes(params),
+        )
+
+        segments = offsets = indices = values = None
+        if counts is not None:
+            segments = offsets_of(counts)
+            total = int(segments[-1])  # The one wait for the device.
+            indices, values = new(total, dtype=torch.int32), new(total)
+            arguments = segments, roomy_indices, roomy_values, indices, values
+            sizes = {"SPAN": loop.span, "TILE": tuning.WARP_TILE}
+            device.launch(row_kernels.pack, (len(counts),), *arguments, **sizes, num_warps=1)
+            offsets = segments[:: loop.segments].contiguous()
+
+        ctx.plan, ctx.shape = plan, currents.shape
+        ctx.set_materialize_grads(False)
+        fed_back = None if weight is None else values
+        ctx.save_for_backward(params, weight, emitted, lengths, saved, flags, segments, indices, fed_back)
+        return states[0].clone(), outputs, last, values, indices, offsets, dropped
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        params, weight, emitted, lengths, saved, flags, segments, indices, values = ctx.saved_tensors
+        grad_state, grad_outputs, grad_last, grad_values, *_ = grads
+        plan: Plan = ctx.plan
+        program, loop, zeros = plan.program, plan.loop, params.new_zeros
+        steps, batch, units = *ctx.shape[:2], params.shape[1]
+
+        # Each sample's share of the constants' gradients travels back in time with that of its state.
+        carried = zeros(2, program.states + len(program.learned), batch, units)
+        if grad_state is not None:
+            carried[:, : program.states] = grad_state
+        if grad_outputs is None:
+            grad_outputs = zeros(program.outputs, steps, batch, units)
+        grad_currents = plan.over_time(params, *ctx.shape)
+        grad_recurrent = plan.over_time(params, *ctx.shape) if program.recurrent_apart else grad_currents
+        grad_emit = zeros(batch, 2, units) if program.emits else None
+        if program.emits and grad_values is None:
+            grad_values = zeros(len(indices))
+        if weight is not None and grad_last is None:
+            grad_last = zeros(batch, units)
+
+        device.launch(
+            backward_loop,
+            (batch, loop.segments),
+            *(grad_currents, carried, params, plan.scalars, lengths, grad_outputs, saved, flags),
+            *(segments, indices, grad_values, grad_emit),
+            *(weight, grad_recurrent, grad_last),
+            steps,
+            STEP=codegen.backward(program),
+            LEARNED=len(program.learned),
+            APART=program.recurrent_apart,
+            DEPTH=tuning.DOTS_PER_WARP,
+            WARPS=loop.warps,
+            COLUMNS=tuning.WARP_TILE,
+            **plan.sizes(params),
+        )
+        carried = carried[0]
+
+        grad_params = grad_weight = grad_emitted = None
+        if program.learned:
+            shares = dict(zip(program.learned, carried[program.states :].sum(1), strict=True))
+            unused = zeros(units)
+            grad_params = torch.stack([shares.get(number, unused) for number in range(len(params))])
+        first = grad_recurrent[:1].sum(0)  # Zeros if there are no steps.
+        if ctx.needs_input_grad[4]:
+            rows = Lists(segments, indices, values).rows() + batch  # Events act on the next step, if any.
+            values = values.where(rows // max(batch, 1) < lengths[rows % max(batch, 1)], 0)
+            grad_weight = products.weight_gradient(rows, indices, values, grad_recurrent.flatten(0, 1), units)
+            if emitted is not None:
+                grad_weight += products.matmul(emitted.T, first)
+        if ctx.needs_input_grad[5]:
+            grad_emitted = products.matmul(first, weight.T).where(lengths[:, None] > 0, grad_last)
+        return None, grad_currents, carried[: program.states], grad_params, grad_weight, grad_emitted
