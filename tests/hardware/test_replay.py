@@ -1,13 +1,11 @@
 """Replays of real layers, against the layers themselves."""
 
-import numpy as np
 import pytest
 import torch
 
 import fewfire as ff
-from fewfire.hardware import Config, Cost, Memory, replay, simulate
+from fewfire.hardware import Config, Memory, replay
 from fewfire.hardware._trace import trace
-from tests.hardware.cases import assert_bit_exact
 
 LENGTHS = torch.tensor([9, 0, 4])
 
@@ -64,6 +62,13 @@ def test_sixteen_bits_keep_three_digits_of_the_gradient(name):
     assert all(parameter.grad is None for parameter in layer.parameters())
 
 
+def test_a_change_that_rounds_across_the_threshold_shows_only_in_the_free_error():
+    layer = ff.nn.DeltaLSTM(1, 4, threshold=0.5)
+    x = torch.tensor([0.60002, 1.10003, 1.2]).view(3, 1, 1)  # The first is held as 0.600037
+    result = replay(layer, lambda: layer(x)[0].sum())
+    assert result.step_error < 1e-3 < 0.05 < result.free_error
+
+
 def test_the_binary_point_follows_the_size_of_the_loss():
     layer = ff.nn.DeltaLSTM(3, 5)
     loss = loss_of(layer)
@@ -71,21 +76,18 @@ def test_the_binary_point_follows_the_size_of_the_loss():
     assert len(errors) == 1
 
 
-def test_a_model_replays_on_the_core_as_reported():
+def test_a_model_replays_as_reported_on_a_core_that_grows_to_hold_it():
     pytest.importorskip("amaranth", reason="needs the extra 'hardware'")
     model = ff.nn.Sequential(ff.nn.DeltaGRU(3, 2), torch.nn.Linear(2, 4), ff.nn.Readout(4, 2))
     x = (0.1 * torch.randn(9, 3, 3)).cumsum(0)
-    config, memory = Config(lanes=3, rows=8, columns=6, entries=64, gradient_words=32), Memory(latency=7)
-    result = replay(model, lambda: model(x, lengths=LENGTHS)[0].square().sum(), config, memory)
+    config, memory = Config(lanes=3, rows=2, columns=2, entries=2, gradient_words=2), Memory(latency=7)
+    result = replay(
+        model, lambda: model(x, lengths=LENGTHS)[0].square().sum(), config, memory, simulator="amaranth"
+    )
     assert [workload.steps for workload in result.workloads] == [9, 4]
     assert result.sparse.words < result.dense.words == 3 * (2 * (13 * 5 + 2) + 2 * 6)
     assert result.gate_cycles == 13 * 31
-
-    outcomes = simulate(result.workloads, config, memory, simulator="amaranth")
-    assert sum((cost for _, cost in outcomes), Cost()) == result.sparse
-    for workload, (results, _) in zip(result.workloads, outcomes, strict=True):
-        assert_bit_exact(workload, results)
-        assert np.abs(results.sums).max() > 1000
+    assert result.simulated == (result.sparse, result.dense)
 
 
 X = torch.ones(4, 2, 3)

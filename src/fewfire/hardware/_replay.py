@@ -12,8 +12,11 @@ from fewfire.hardware._config import Config, Memory
 from fewfire.hardware._cycles import estimate
 from fewfire.hardware._fixed_point import Formats, to_int16
 from fewfire.hardware._integer import compute
+from fewfire.hardware._simulation import Simulator, grown_to_hold, simulate
 from fewfire.hardware._trace import Trace, trace
-from fewfire.hardware._workload import Cost, Workload
+from fewfire.hardware._workload import Cost, Results, Workload
+
+_Costs = Callable[[Sequence[Workload]], list[Cost]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,23 +25,27 @@ class Replay:
 
     Args:
         workloads: one for each layer and sequence.
-        dense_workloads: the same, with every input and hidden unit listed at every step.
-        sparse, dense: their costs, from the cycle model.
+        sparse: their cost, from the cycle model.
+        dense: the cost with every input and hidden unit listed at every step.
+        simulated: (sparse, dense) from the core itself, if a simulator was named.
         gate_cycles, update_cycles: estimates for what the core leaves out.
         product_error: |core - float| / |float| for the batch's weight gradient, when the core is given
             the floating-point step's deltas and G.
-        step_error: the same when all three products of the whole step are in fixed point.
+        step_error: the same when all three products of the whole step are in fixed point, on the same lists.
+        free_error: the same when that step also makes its own lists, so that rounding can move a change
+            across the threshold.
         saturated: whether the core clips any result of `workloads`.
     """
 
     workloads: list[Workload]
-    dense_workloads: list[Workload]
     sparse: Cost
     dense: Cost
+    simulated: tuple[Cost, Cost] | None
     gate_cycles: int
     update_cycles: int
     product_error: float
     step_error: float
+    free_error: float
     saturated: bool
 
 
@@ -59,10 +66,25 @@ def _workloads(layer: Trace, formats: Formats) -> list[Workload]:
     ]
 
 
+def _totals(batches: Sequence[Sequence[Workload]], costs_of: _Costs) -> tuple[Cost, Cost]:
+    """Sparse and dense. A layer's dense cost depends only on a sequence's length, so one of each is run."""
+    sparse = dense = Cost()
+    for batch in batches:
+        lengths = {workload.steps: workload for workload in batch}
+        by_length = dict(zip(lengths, costs_of([_dense(one) for one in lengths.values()]), strict=True))
+        dense = sum((by_length[workload.steps] for workload in batch), dense)
+        sparse = sum(costs_of(batch), sparse)
+    return sparse, dense
+
+
 def _dense(workload: Workload) -> Workload:
     listed = workload.listed.copy()
     listed[:, 1:] = True  # The bias is still added once.
     return replace(workload, listed=listed)
+
+
+def _equal(a: Results, b: Results) -> bool:
+    return a.saturated == b.saturated and all(map(np.array_equal, a[:3], b[:3]))
 
 
 def _core_gradient(layers: Sequence[Trace], formats: Sequence[Formats]) -> tuple[Tensor, bool]:
@@ -82,11 +104,14 @@ def replay(
     loss: Callable[[], Tensor],
     config: Config | None = None,
     memory: Memory | None = None,
+    *,
+    simulator: Simulator | None = None,
 ) -> Replay:
     """Replays the Delta layers of `model` through the cycle model and the integer model.
 
-    `loss()` runs the model on one batch and returns a scalar. It is called twice and must do the same
-    each time. No parameter or `.grad` changes.
+    `loss()` runs the model on one batch and returns a scalar. It is called three times and must do the same
+    in each. No parameter or `.grad` changes. With a `simulator`, the batch also runs on the core,
+    enlarged where needed, and every result is compared with the integer model.
     """
     config = config or Config()
     layers = trace(model, loss)
@@ -95,20 +120,34 @@ def replay(
     if not exact.any():
         raise ValueError("the loss gives the Delta layers no gradient, so there is nothing to replay")
     from_products, saturated = _core_gradient(layers, formats)
-    from_step, _ = _core_gradient(trace(model, loss, formats), formats)
+    from_step, _ = _core_gradient(trace(model, loss, formats, [layer.listed for layer in layers]), formats)
+    from_free, _ = _core_gradient(trace(model, loss, formats), formats)
 
-    batches = [(layer, _workloads(layer, own)) for layer, own in zip(layers, formats, strict=True)]
-    batches = [(layer, batch) for layer, batch in batches if batch]
-    workloads = [workload for _, batch in batches for workload in batch]
-    dense_workloads = [_dense(workload) for workload in workloads]
+    def modelled(workloads: Sequence[Workload]) -> list[Cost]:
+        return [estimate(workload, config, memory) for workload in workloads]
+
+    def simulated(workloads: Sequence[Workload]) -> list[Cost]:
+        assert simulator is not None
+        outcomes = simulate(workloads, grown_to_hold(workloads, config), memory, simulator=simulator)
+        for workload, (results, _) in zip(workloads, outcomes, strict=True):
+            if not _equal(results, compute(workload)):
+                raise RuntimeError("the core differs from the integer model")
+        return [cost for _, cost in outcomes]
+
+    batches = [_workloads(layer, own) for layer, own in zip(layers, formats, strict=True)]
+    sparse, dense = _totals(batches, modelled)
     return Replay(
-        workloads=workloads,
-        dense_workloads=dense_workloads,
-        sparse=sum((estimate(workload, config, memory) for workload in workloads), Cost()),
-        dense=sum((estimate(workload, config, memory) for workload in dense_workloads), Cost()),
-        gate_cycles=sum(_left_out.gate_cycles(b, layer.recurrence.gates, config) for layer, b in batches),
-        update_cycles=sum(_left_out.update_cycles(batch, config) for _, batch in batches),
-        product_error=float((from_products - exact).norm() / exact.double().norm()),
-        step_error=float((from_step - exact).norm() / exact.double().norm()),
+        workloads=[workload for batch in batches for workload in batch],
+        sparse=sparse,
+        dense=dense,
+        simulated=_totals(batches, simulated) if simulator else None,
+        gate_cycles=sum(
+            _left_out.gate_cycles(batch, layer.recurrence.gates, config)
+            for layer, batch in zip(layers, batches, strict=True)
+        ),
+        update_cycles=sum(_left_out.update_cycles(batch, config) for batch in batches),
+        product_error=float((from_products - exact).norm() / exact.norm()),
+        step_error=float((from_step - exact).norm() / exact.norm()),
+        free_error=float((from_free - exact).norm() / exact.norm()),
         saturated=saturated,
     )

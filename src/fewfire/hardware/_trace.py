@@ -42,8 +42,11 @@ class Trace:
         self.is_parameter[:, 0] = module.bias
         self._changes: list[Tensor] = []
 
-    def run(self, x: Tensor) -> Tensor:
-        """The layer's output. With formats, all that enters or leaves a product is rounded to 16 bits."""
+    def run(self, x: Tensor, lists: Tensor | None = None) -> Tensor:
+        """The layer's output. With formats, all that enters or leaves a product is rounded to 16 bits.
+
+        `lists` takes the place of the thresholds.
+        """
         module, formats, (steps, batch, _) = self.module, self.formats, x.shape
         weight = Rounded.apply(self.weight, formats and formats.weight, None)
         thresholds = x.new_full(weight.shape[1:], module.hidden_threshold)
@@ -58,7 +61,7 @@ class Trace:
             change = torch.cat([x.new_ones(batch, 1), x[t], hidden[0]], 1) - held
             listed = ~(change.abs() < thresholds)
             listed[:, 0] = module.bias and t == 0
-            masks.append(listed & running[t])
+            masks.append(listed & running[t] if lists is None else lists[t])
             delta = Rounded.apply(change * masks[-1], formats and formats.deltas, formats and formats.errors)
             held = held + delta
             deltas.append(delta)
@@ -92,8 +95,13 @@ class Trace:
         )
 
 
-def trace(model: torch.nn.Module, loss: Callable[[], Tensor], formats: Sequence[Formats] = ()) -> list[Trace]:
-    """Calls `loss`, and traces each Delta layer of `model` that runs. `formats` has an item for each."""
+def trace(
+    model: torch.nn.Module,
+    loss: Callable[[], Tensor],
+    formats: Sequence[Formats] = (),
+    lists: Sequence[Tensor] = (),
+) -> list[Trace]:
+    """Calls `loss`, and traces each Delta layer of `model` that runs, with its formats and lists if given."""
     traces: list[Trace] = []
 
     def substitute(module: DeltaBase, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
@@ -103,8 +111,9 @@ def trace(model: torch.nn.Module, loss: Callable[[], Tensor], formats: Sequence[
         if lengths is None:
             lengths = torch.full(x.shape[1:2], len(x), device=x.device)
         for layer in range(module.num_layers):
-            traces.append(Trace(module, layer, lengths, formats[len(traces)] if formats else None))
-            x = traces[-1].run(x)
+            k = len(traces)
+            traces.append(Trace(module, layer, lengths, formats[k] if formats else None))
+            x = traces[k].run(x, lists[k] if lists else None)
         return x.transpose(0, 1) if module.batch_first else x, output[1]
 
     layers = [module for module in model.modules() if isinstance(module, DeltaBase)]
@@ -129,7 +138,7 @@ def _time_first(module: DeltaBase, given: dict[str, Any]) -> Tensor:
     if module.bidirectional:
         raise ValueError("the accelerator's replay does not cover bidirectional layers")
     if module.training and module.dropout:
-        raise ValueError("a replay runs the model twice, so dropout must be off: call model.eval()")
+        raise ValueError("a replay runs the model several times, so dropout must be off: call model.eval()")
     if given.get("state") is not None or given.get("hx") is not None:
         raise ValueError("the accelerator starts each sequence from rest, so a replayed layer takes no state")
     if isinstance(x, Events):

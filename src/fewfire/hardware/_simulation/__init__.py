@@ -9,6 +9,7 @@ from fewfire.hardware._simulation import amaranth_bench, verilator
 from fewfire.hardware._simulation.stimulus import prepare, to_results
 from fewfire.hardware._workload import Cost, Results, Workload, count_entries
 
+Simulator = Literal["verilator", "amaranth"]
 _SIMULATORS = {"verilator": verilator.run, "amaranth": amaranth_bench.run}
 
 
@@ -35,7 +36,7 @@ def simulate(
     config: Config | None = None,
     memory: Memory | None = None,
     *,
-    simulator: Literal["verilator", "amaranth"] = "verilator",
+    simulator: Simulator = "verilator",
     jitter: float = 0.0,
     seed: int = 0,
 ) -> list[tuple[Results, Cost]]:
