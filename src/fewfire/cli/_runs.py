@@ -23,6 +23,10 @@ def load(arguments: argparse.Namespace) -> "Run":
 def add_changes(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DIR", help="where the data set is")
     parser.add_argument("--epochs", metavar="N", type=int, help="passes over the training data")
+    add_set(parser)
+
+
+def add_set(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set",
         metavar="KEY=VALUE",
@@ -36,7 +40,6 @@ def changes(arguments: argparse.Namespace, **options: Any) -> dict[str, Any]:
     """From --set, then from the options that were given."""
     from fewfire.training._toml import assignment
 
-    options |= {"path": arguments.data, "epochs": arguments.epochs}
     return dict(map(assignment, arguments.set)) | {k: v for k, v in options.items() if v is not None}
 
 

@@ -22,7 +22,7 @@ def register(commands: Any) -> None:
 def _train(arguments: argparse.Namespace) -> None:
     from fewfire.training import train
 
-    changes = _runs.changes(arguments, device=arguments.device)
+    changes = _runs.changes(arguments, path=arguments.data, epochs=arguments.epochs, device=arguments.device)
     _runs.summarize(
         train(arguments.recipe, arguments.out, changes=changes, resume=arguments.resume, log=_runs.say)
     )

@@ -26,7 +26,7 @@ def numbered(first: Path, latest: bool = False) -> Path:
     return previous if latest else folder
 
 
-def check_free(folder: Path) -> None:
+def check_free(folder: Path, resumable: bool = True) -> None:
     """Raises unless a new run can go into `folder` without replacing anything."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
@@ -34,7 +34,7 @@ def check_free(folder: Path) -> None:
     if not os.access(existing, os.W_OK):
         raise PermissionError(f"cannot put a run in {folder}: {existing} is not writable")
     if found := next((name for name in _FILES if (folder / name).exists()), None):
-        what = "a run; continue it with --resume, or" if found == STATE else f"a {found};"
+        what = "a run; continue it with --resume, or" if resumable and found == STATE else f"{found};"
         raise FileExistsError(f"{folder} already holds {what} choose another folder with --out")
 
 

@@ -80,9 +80,9 @@ def fit(
             if leads:
                 stack.enter_context(_folder.claimed(folder))
                 _folder.check_free(folder)  # Another run may have taken it while the data was read.
-                progress.save(folder)
         if leads:
-            _storage.write_atomically(folder / _folder.RECIPE, recipe.to_toml())
+            progress.save(folder)  # First, since it marks the folder as a run that can be resumed.
+            recipe.write(folder / _folder.RECIPE)
         if log:
             widths = "-".join(map(str, (splits.inputs, *recipe.model.hidden, len(splits.classes))))
             size = sum(parameter.numel() for parameter in model.parameters())
@@ -140,8 +140,7 @@ def _epochs(trainer: Trainer, splits: Splits, progress: Progress, folder: Path, 
             progress.trainer = trainer.state()
             if not trainer.leads():
                 continue
-            entry = {"epoch": epoch + 1, "train_loss": totals.loss / totals.samples}
-            entry |= {"train_accuracy": totals.correct / totals.samples, **_validate(trainer, splits)}
+            entry = totals.entry(epoch) | _validate(trainer, splits)
         except FloatingPointError as error:
             raise FloatingPointError(
                 f"stopped in epoch {epoch + 1} because {error}. The last save is intact; "

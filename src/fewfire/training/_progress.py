@@ -18,7 +18,7 @@ from fewfire.training._recipe import Recipe
 from fewfire.training._storage import Tensors
 
 _MAY_CHANGE = {"data.path", "train.epochs", "train.device", "train.backend", "train.memory"}
-_FITTED = {"data.classes", "data.mean", "data.deviation", "data.sensor"}
+_FITTED = {"data.classes", "data.mean", "data.deviation"}
 
 
 @dataclass

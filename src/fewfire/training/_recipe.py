@@ -14,6 +14,7 @@ from fewfire.data import Settings
 from fewfire.data._settings import suggest
 from fewfire.training import _toml
 from fewfire.training._settings import DELTA, ModelSettings, TrainSettings, applies, describe
+from fewfire.training._storage import write_atomically
 
 VERSION = 1
 _FOLDER = Path(__file__).with_name("recipes")
@@ -58,6 +59,8 @@ class Recipe:
         path = data.pop("path", "")
         if not isinstance(path, str):
             raise ValueError(f"expected data.path to be a path in quotes, got {path!r}")
+        if any(character < " " for character in path):
+            raise ValueError(f"data.path reads as {path!r}; write a path with / or in single quotes")
         if "source" not in data:
             raise ValueError('expected a [data] section with a source, such as source = "digits"')
         cell = ModelSettings(cell=model.get("cell", ModelSettings.cell)).cell
@@ -103,6 +106,9 @@ class Recipe:
             "train": describe(TrainSettings, self.model.cell),
         }
         return _toml.write(self.to_dict(), comments)
+
+    def write(self, file: str | os.PathLike[str]) -> None:
+        write_atomically(Path(file), self.to_toml())
 
 
 def locate(source: str | os.PathLike[str]) -> Path:

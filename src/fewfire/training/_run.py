@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from torch.nn.functional import cross_entropy
 from fewfire import data, engine, nn
 from fewfire.data import Batch, Samples
 from fewfire.training import _folder, _storage
+from fewfire.training._memory import Memory
 from fewfire.training._models import build_model, device_of, within_memory
 from fewfire.training._recipe import Recipe
 from fewfire.training._trainer import to_device
@@ -55,8 +57,13 @@ class Run:
 
     def samples(self, split: str = "test", path: PathLike | None = None) -> Samples:
         """One split of the run's data, read from `path` if the data has moved."""
-        splits = data.load(self.recipe.data, path or self.recipe.path or None, only=(split,))
-        return getattr(splits, split)
+        settings, memory = self.recipe.data, Memory.load(self.folder, self.recipe.data)
+        if memory:
+            settings = dataclasses.replace(settings, classes=memory.first_classes)
+        samples = getattr(data.load(settings, path or self.recipe.path or None, only=(split,)), split)
+        if memory:  # Of the classes taught later, only the test samples are kept.
+            samples = data.concat([samples, memory.test if split == "test" else memory.test.subset(())])
+        return samples
 
     def evaluate(self, samples: Samples | None = None) -> Evaluation:
         """On `samples`, or by default on the test set."""

@@ -5,6 +5,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+from fewfire.checkpoint._sizes import parse_size
 from fewfire.data._settings import suggest
 
 LEAKY = ("lif", "cuba-lif", "alif")
@@ -83,6 +84,12 @@ class TrainSettings:
 
     def __post_init__(self) -> None:
         _check(self, "train")
+        if not self.memory:
+            return
+        try:
+            parse_size(self.memory)
+        except ValueError as error:
+            raise ValueError(f"train.memory: {error}") from None
 
 
 def applies(section: Any, key: str, cell: str) -> bool:

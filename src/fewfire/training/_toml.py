@@ -54,13 +54,15 @@ def assignment(text: str) -> tuple[str, Any]:
 
 
 def _value(text: str) -> Any:
-    for spelling in (text, text.lower(), f"0{text}" if text.startswith(".") else text):
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for spelling in (text, f"0{text}" if text.startswith(".") else text):
         try:
             return tomllib.loads(f"value = {spelling}")["value"]
         except (tomllib.TOMLDecodeError, RecursionError):
             continue
     if text.startswith("[") and text.endswith("]"):
-        return [_value(item.strip()) for item in text.strip("[]").split(",")]
+        return [item.strip() for item in text.strip("[]").split(",")]
     return text
 
 

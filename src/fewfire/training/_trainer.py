@@ -27,6 +27,11 @@ class Totals(NamedTuple):
     correct: int = 0
     samples: int = 0
 
+    def entry(self, epoch: int) -> dict[str, Any]:
+        """The start of an epoch's record in a run's history."""
+        means = {"train_loss": self.loss / self.samples, "train_accuracy": self.correct / self.samples}
+        return {"epoch": epoch + 1, **means}
+
 
 class Trainer:
     """Trains in one process.

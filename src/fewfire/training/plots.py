@@ -43,7 +43,7 @@ def learning_curves(
     if metric != "loss":
         ax.yaxis.set_major_formatter(_percent)
     if curves:
-        ax.legend(frameon=False)
+        ax.legend(frameon=False, loc="upper right" if metric == "loss" else "lower right")
     return ax
 
 

@@ -1,0 +1,73 @@
+"""Six spoken words, then two more, twice: iCaRL beside plain fine-tuning and joint training.
+
+    python benchmarks/incremental.py --data DIR
+
+DIR holds speech_commands. Each accuracy is on the test clips of all words so far.
+"""
+
+import statistics
+
+from accuracy import finished, header, keyword_run, operations, parser_with_folders, recurrent_layer, row
+
+import fewfire as ff
+from fewfire.training import Run, load_run, teach
+from fewfire.training._icarl import grown
+from fewfire.training._results import count_operations
+from fewfire.training._teach import teaching_recipe
+from fewfire.training._trainer import Trainer, run_epoch
+
+WORDS = ["yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go"]
+TASKS = [WORDS[6:8], WORDS[8:]]
+BUDGET = 600  # A fifth of the training clips. The paper's 2,000 would hold nearly all of the old ones.
+CELLS = {"lstm": None, "delta-lstm": 0.1}
+
+
+def icarl(run, **changes):
+    for words in TASKS:
+        out = run.folder.with_name(
+            "_".join([run.folder.name, *words, *(f"{k}={v}" for k, v in changes.items())])
+        )
+        done = (out / "report.html").exists()
+        run = load_run(out) if done else teach(run, out=out, classes=words, budget=BUDGET, changes=changes)
+        yield run.metrics["test_accuracy"], recurrent_layer(run)
+
+
+def fine_tuning(run):
+    """Trains on the new words alone."""
+    for words in TASKS:
+        recipe = teaching_recipe(run.recipe, {}).replace({"classes": [*run.classes, *words]})
+        splits = ff.data.load(recipe.data, recipe.path)
+        new = splits.train.subset((splits.train.labels >= len(run.classes)).nonzero()[:, 0])
+        trainer = Trainer(recipe, grown(run.model, recipe))
+        for epoch in range(recipe.train.epochs):
+            run_epoch(trainer, new, epoch)
+        run = Run(run.folder, recipe, trainer.model)
+        yield (
+            run.evaluate(splits.test).accuracy,
+            next(iter(count_operations(run, splits.validation).to_dict().values())),
+        )
+
+
+def main():
+    arguments = parser_with_folders(__doc__).parse_args()
+    header("Method", "Cell", "6 words", "8 words", "10 words", "Operations")
+    for cell, threshold in CELLS.items():
+        first, eight = (finished(arguments, "speech-commands", cell=cell, classes=WORDS[:n]) for n in (6, 8))
+        joint = (eight, keyword_run(arguments, cell, threshold))
+        methods = {
+            "iCaRL, batch 32": icarl(first),
+            "iCaRL, batch 1": icarl(first, batch_size=1, epochs=3),
+            "fine-tuning": fine_tuning(first),
+            "joint training": ((run.metrics["test_accuracy"], recurrent_layer(run)) for run in joint),
+        }
+        for name, tasks in methods.items():
+            scores, layers = zip(*tasks, strict=True)
+            count = statistics.mean(
+                operations(layer, "forward") + operations(layer, "backward") for layer in layers
+            )
+            shown = (f"{score:.1%}" for score in (first.metrics["test_accuracy"], *scores))
+            row(name, f"`{cell}`", *shown, f"{count:,.0f}")
+
+
+if __name__ == "__main__":
+    main()

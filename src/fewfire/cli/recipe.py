@@ -1,0 +1,56 @@
+"""fewfire recipe"""
+
+import argparse
+import dataclasses
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from fewfire.cli import _runs
+
+
+def register(commands: Any) -> None:
+    about = "write a commented recipe for your own recordings, or copy a built-in one"
+    parser = commands.add_parser("recipe", help=about, description=about)
+    parser.add_argument(
+        "source",
+        metavar="DATA",
+        nargs="?",
+        help="a folder with a folder for each class, a CSV of paths and labels, or a built-in recipe's name; "
+        "without it, list the built-in recipes",
+    )
+    parser.add_argument("--out", metavar="FILE", help="where to write it (default: NAME.toml)")
+    parser.add_argument(
+        "--time-unit", metavar="UNIT", help="s, ms, us or ns, for event files that state none"
+    )
+    _runs.add_set(parser)
+    parser.set_defaults(run=_recipe)
+
+
+def _recipe(arguments: argparse.Namespace) -> None:
+    from fewfire.training import RECIPES, Recipe, propose_recipe
+    from fewfire.training._recipe import locate
+
+    if arguments.source is None:
+        for name in RECIPES:
+            _runs.say(f"{name:16} {locate(name).read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+        return
+    source, changes = (
+        Path(arguments.source).expanduser(),
+        _runs.changes(arguments, time_unit=arguments.time_unit),
+    )
+    file = Path(arguments.out or f"{source.resolve().stem}.toml").expanduser()
+    if file.exists():
+        raise FileExistsError(f"{file} already exists; choose another file with --out")
+    if source.exists() or len(source.parts) > 1:
+        recipe = propose_recipe(source, changes)
+    else:
+        recipe = Recipe.read(arguments.source).replace(changes)
+    home = os.path.abspath(file.parent)
+    if recipe.path and Path(recipe.path).is_relative_to(home):  # The two can then move together.
+        recipe = dataclasses.replace(recipe, path=Path(recipe.path).relative_to(home).as_posix())
+    file.parent.mkdir(parents=True, exist_ok=True)
+    recipe.write(file)
+    _runs.say(f"wrote {file}: {recipe.data.source} data with {recipe.data.inputs:,} inputs")
+    _runs.say(f"next: fewfire train {shlex.quote(str(file))}")

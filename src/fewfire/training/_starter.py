@@ -1,0 +1,25 @@
+"""A first recipe for a user's own recordings."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from fewfire import data
+from fewfire.training._recipe import RECIPES, Recipe, full_key
+from fewfire.training._run import PathLike
+
+
+def propose_recipe(path: PathLike, changes: Mapping[str, Any] | None = None) -> Recipe:
+    """Looks at a folder of classes or a CSV, and returns a recipe that suits it, with `changes`."""
+    named = {full_key(key): value for key, value in (changes or {}).items()}
+    given = {key.removeprefix("data."): named.pop(key) for key in list(named) if key.startswith("data.")}
+    given.pop("path", None)
+    settings, where = data.propose(path, **given), {"data.path": os.fspath(path)}
+    if settings.source in RECIPES:
+        return Recipe.read(settings.source).replace(
+            where | {f"data.{k}": v for k, v in given.items()} | named
+        )
+    like = Recipe.read("speech-commands" if settings.is_audio else "nmnist")
+    # Users' data sets are often small, and then need more updates than large batches would give.
+    return dataclasses.replace(like, data=settings).replace(where | {"train.batch_size": 16} | named)

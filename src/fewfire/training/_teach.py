@@ -1,0 +1,127 @@
+"""Teaches a saved run new classes, into a new run."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fewfire import data
+from fewfire.data import Samples, Splits
+from fewfire.training import _folder, _results
+from fewfire.training._icarl import DEFAULT_BUDGET, ICaRL
+from fewfire.training._loop import Log
+from fewfire.training._memory import Memory
+from fewfire.training._recipe import Recipe, full_key
+from fewfire.training._run import PathLike, Run, load_run, running, save_model
+
+DEFAULT_EPOCHS = 10
+_PENALTIES = ("train.rate_penalty", "train.delta_penalty")  # The layers were built with or without them.
+
+
+def teach(
+    run: Run | PathLike,
+    examples: PathLike | None = None,
+    out: PathLike | None = None,
+    *,
+    classes: Sequence[str] = (),
+    budget: int | None = None,
+    changes: Mapping[str, Any] | None = None,
+    log: Log | None = None,
+) -> Run:
+    """Returns a new run that also knows the new classes. The old run is only read.
+
+    Args:
+        run: a trained or taught run, or its folder.
+        examples: a folder with a folder for each class, or a CSV of paths and labels.
+        out: the new run's folder; by default one beside the old.
+        classes: instead, take these classes and their splits from the run's own data set.
+        budget: the most samples to keep of all classes together; by default the run's, or 2,000.
+        changes: to the recipe's `[train]` section, or to `data.path`.
+        log: is given each line of progress.
+    """
+    run = run if isinstance(run, Run) else load_run(run)
+    run = dataclasses.replace(run, recipe=teaching_recipe(run.recipe, changes or {}))
+    beside = run.folder.resolve()
+    name = beside.name.split("-taught")[0] + "-taught"
+    folder = _folder.numbered(beside.with_name(name)) if out is None else Path(out).expanduser()
+    _folder.check_free(folder, resumable=False)
+    new, new_test = _lesson(run, examples, classes)
+    memory = Memory.load(run.folder, run.recipe.data)
+    if budget is None:
+        budget = memory.budget if memory else DEFAULT_BUDGET
+    learner = ICaRL(run.recipe, run.model, budget)
+    if memory:
+        learner.exemplars = memory.exemplars
+        learner.model[-1].load_state_dict(memory.readout)
+    else:
+        learner.remember(run.samples("train"))
+    assert learner.exemplars is not None
+    old_test, lesson = _old_test(run, memory), data.concat([learner.exemplars, new])
+    if log:
+        counts = f"{len(new):,} examples, with {len(learner.exemplars):,} exemplars of the old classes"
+        log(f"teaching {', '.join(new.classes)} from {counts}")
+    history = learner.learn(new, log)
+
+    taught, nothing = Run(folder, learner.recipe, learner.classifier()), lesson.subset(())
+    kept_test = data.concat([nothing, *([memory.test] if memory else []), new_test])
+    first_classes = memory.first_classes if memory else run.classes
+    readout = learner.model[-1].state_dict()
+    with _folder.claimed(folder), running(taught.recipe):
+        _folder.check_free(folder, resumable=False)
+        Memory(budget, first_classes, readout, learner.exemplars, kept_test).save(folder)
+        save_model(folder, taught.recipe, taught.model.state_dict())
+        taught.recipe.write(folder / _folder.RECIPE)
+        splits = Splits(lesson, nothing, data.concat([nothing, old_test, new_test]), taught.recipe.data)
+        new_classes = taught.classes[len(run.classes) :]
+        _results.write(
+            taught, splits, history, len(history), new_classes=new_classes, exemplars=len(learner.exemplars)
+        )
+    return taught
+
+
+def teaching_recipe(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
+    named = {full_key(key): value for key, value in changes.items()}
+    for key in named:
+        if key in _PENALTIES or not (key.startswith("train.") or key == "data.path"):
+            raise ValueError(f"{key} is fixed once a run is trained, so teaching cannot change it")
+    changed = recipe.replace({"train.epochs": DEFAULT_EPOCHS, **named})
+    if "train.learning_rate" in named:
+        return changed
+    # The rules under which each optimiser's noise stays the same when the batch changes.
+    ratio = changed.train.batch_size / recipe.train.batch_size
+    scale = ratio if changed.train.optimizer == "sgd" else math.sqrt(ratio)
+    return changed.replace({"train.learning_rate": recipe.train.learning_rate * scale})
+
+
+def _lesson(run: Run, examples: PathLike | None, classes: Sequence[str]) -> tuple[Samples, Samples]:
+    """The new samples to train on, and those to test on."""
+    settings = run.recipe.data
+    if classes:
+        classes = (classes,) if isinstance(classes, str) else tuple(classes)
+        if known := [name for name in classes if name in run.classes]:
+            raise ValueError(f"the run already knows the class {known[0]!r}")
+        settings = dataclasses.replace(settings, classes=classes)
+        splits = data.load(settings, examples or run.recipe.path or None, only=("train", "test"))
+        return splits.train, splits.test
+    if examples is None:
+        raise ValueError("expected a folder of examples, or the names of more classes in the run's data set")
+    samples, held = data.load_examples(examples, settings), set()
+    random = np.random.default_rng(settings.seed)
+    for label in range(len(samples.classes)):
+        members = random.permutation(np.flatnonzero(samples.labels.numpy() == label))
+        held.update(members[: int(len(members) * settings.test)].tolist())
+    return samples.subset(k for k in range(len(samples)) if k not in held), samples.subset(sorted(held))
+
+
+def _old_test(run: Run, memory: Memory | None) -> Samples:
+    try:
+        return run.samples("test")
+    except FileNotFoundError as error:
+        if memory is None:
+            raise
+        warnings.warn(f"the first classes will not be tested: {error}", stacklevel=3)
+        return memory.test
