@@ -94,6 +94,7 @@ WORKLOAD = Workload.random(5, 4, 3, sparsity=0.5)
         (lambda: replace(WORKLOAD, shifts=(0, 32, 0)), "shift must be"),
         (lambda: simulate([WORKLOAD], replace(SMALL, entries=4)), r"needs Config\(entries=\d+\)"),
         (lambda: simulate([WORKLOAD], simulator="spice"), "'verilator' or 'amaranth'"),
+        (lambda: simulate([Workload.random(1, 600, 600, sparsity=0)]), "too large to simulate: entries"),
         (lambda: simulate([WORKLOAD], jitter=1), "jitter must be"),
     ],
 )

@@ -43,11 +43,13 @@ def test_memories_have_no_initial_contents(verilog):
     assert "initial" not in verilog.read_text()
 
 
-def test_a_failed_export_is_one_line_and_keeps_the_old_file(tmp_path, capsys):
+@pytest.mark.parametrize(("lanes", "message"), [("0", "from 1 to 256, got 0"), ("256", "over the limit")])
+def test_a_failed_export_is_one_line_and_keeps_the_old_file(tmp_path, capsys, lanes, message):
     path = tmp_path / "core.v"
     path.write_text("mine")
-    assert main(["hardware", "export", "--out", str(path), "--lanes", "0"]) == 1
-    assert capsys.readouterr().err == "fewfire: error: lanes must be a whole number from 1 to 256, got 0\n"
+    assert main(["hardware", "export", "--out", str(path), "--lanes", lanes]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
     assert path.read_text() == "mine"
 
 

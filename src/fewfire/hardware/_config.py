@@ -13,8 +13,8 @@ _LIMITS = {
     "lanes": (1, 256),
     "rows": (1, 1 << 16),
     "columns": (2, 1 << 13),
-    "entries": (2, 1 << 22),
-    "gradient_words": (2, 1 << 20),
+    "entries": (2, 1 << 18),
+    "gradient_words": (2, 1 << 16),
     "prefetch": (4, 1 << 12),
 }
 

@@ -11,6 +11,8 @@ from fewfire.hardware._rtl.lists import Lists
 from fewfire.hardware._rtl.prefetcher import Prefetcher
 from fewfire.hardware._rtl.sequencer import Sequencer
 
+MAX_LOCAL_VALUES = 1 << 20  # Amaranth takes about a minute to write out memories of this size.
+
 
 class Core(wiring.Component):
     """deltas -> Lists -> Sequencer -> Prefetcher -> ProcessingArray -> sums, errors or memory.
@@ -20,6 +22,11 @@ class Core(wiring.Component):
 
     def __init__(self, config: Config) -> None:
         self._config, self._layouts = config, Layouts(config)
+        if (values := config.lanes * (config.gradient_words + self._layouts.slots)) > MAX_LOCAL_VALUES:
+            raise ValueError(
+                f"the elements would hold {values:,} values, over the limit of {MAX_LOCAL_VALUES:,}; "
+                "lower gradient_words or lanes"
+            )
         column, word = self._layouts.column, self._layouts.word.size
         super().__init__(
             {

@@ -27,7 +27,10 @@ def grown_to_hold(workloads: Iterable[Workload], config: Config) -> Config:
     for workload in workloads:
         for name, need in _needs(workload, config).items():
             if need > getattr(config, name):
-                config = replace(config, **{name: 1 << (need - 1).bit_length()})
+                try:
+                    config = replace(config, **{name: 1 << (need - 1).bit_length()})
+                except ValueError as error:
+                    raise ValueError(f"a sequence is too large to simulate: {error}") from None
     return config
 
 
