@@ -1,0 +1,82 @@
+"""snnTorch's Leaky, Synaptic and RLeaky."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fewfire.interop import _cells
+from fewfire.interop._chain import Chain, Clamped
+from fewfire.interop._peers import convert
+from fewfire.nn import LIF, CubaLIF, Layer, Sequential
+from fewfire.surrogate import ATan, Boxcar, Sigmoid, SuperSpike, Surrogate
+
+_SURROGATES: dict[str, Callable[..., Surrogate]] = {
+    "atan": lambda alpha: ATan(float(alpha)),
+    "fast_sigmoid": lambda slope: SuperSpike(float(slope)),
+    "sigmoid": lambda slope: Sigmoid(float(slope)),
+    "straight_through_estimator": lambda: Boxcar(width=1e38, height=1),
+}
+_UPDATES = {"subtract": "_base_sub", "zero": "_base_zero", "none": "_base_int"}
+
+
+def from_snntorch(
+    *modules: torch.nn.Module, shape: Sequence[int] | None = None, surrogate: Surrogate | None = None
+) -> Sequential:
+    """A copy of snnTorch modules, given in the order they run, with the same spikes and gradients.
+
+    `shape` is that of one input at one step, needed unless a `Linear` comes first. `surrogate` replaces the
+    model's own: a narrow one, such as `Boxcar()`, keeps the spikes and makes the backward pass sparse.
+    """
+    neurons = functools.partial(_neurons, surrogate=surrogate)
+    return convert(modules, shape, "snntorch", dict.fromkeys(("Leaky", "Synaptic", "RLeaky"), neurons))
+
+
+def _neurons(chain: Chain, neuron: Any, surrogate: Surrogate | None) -> None:
+    name = type(neuron).__name__
+    for option in "inhibition", "state_quant":
+        if getattr(neuron, option):
+            raise ValueError(f"{option} cannot be matched")
+    reset = list(_UPDATES)[int(neuron.reset_mechanism_val)]
+    if neuron.state_function.__name__ != _UPDATES[reset]:
+        raise ValueError(
+            "its reset_mechanism changed after construction, which snnTorch follows only in part"
+        )
+    if reset == "zero" and name != "Leaky":
+        reset = "zero with input"
+
+    constants: dict[str, Any] = {"surrogate": surrogate or _surrogate(neuron.spike_grad), "reset": reset}
+    constants["threshold"] = chain.per_unit("threshold", neuron.threshold)
+    for decay in ("alpha", "beta") if name == "Synaptic" else ("beta",):
+        value = getattr(neuron, decay)
+        value = chain.per_unit(decay, value if value.requires_grad else value.clamp(0, 1))
+        constants[decay] = Clamped(value, 0, 1) if isinstance(value, torch.nn.Parameter) else value
+    state = "ui" if name == "Synaptic" else "u"
+    if name == "RLeaky" and not neuron.all_to_all:
+        state, constants["V"] = "us", chain.per_unit("V", neuron.recurrent.V)
+    elif name == "RLeaky" and type(neuron.recurrent) is torch.nn.Linear:
+        constants |= {"recurrent_weight": neuron.recurrent.weight, "recurrent_bias": neuron.recurrent.bias}
+    elif name == "RLeaky":
+        raise ValueError(f"recurrence through {type(neuron.recurrent).__name__} cannot be matched")
+
+    factor = neuron.graded_spikes_factor
+    graded = factor.requires_grad or bool((factor != 1).any())
+    ordinary = neuron.reset_delay and not graded and state != "us" and bool((neuron.threshold >= 0).all())
+    if ordinary and reset in ("subtract", "zero"):
+        chain.neurons(CubaLIF if name == "Synaptic" else LIF, **constants)
+    else:
+        constants["factor"] = chain.per_unit("graded_spikes_factor", factor) if graded else None
+        kind = functools.partial(Layer, _cells.SNNTORCH[state])
+        chain.neurons(kind, reset_delay=bool(neuron.reset_delay), **constants)
+
+
+def _surrogate(function: Any) -> Surrogate:
+    """snnTorch keeps a surrogate's settings only in the closure that its factory returns."""
+    name = getattr(function, "__qualname__", type(function).__name__).partition(".")[0]
+    if getattr(function, "__module__", "") != "snntorch.surrogate" or name not in _SURROGATES:
+        raise ValueError(
+            f"its surrogate, {name}, is none of {', '.join(_SURROGATES)}; pass surrogate= to replace it"
+        )
+    return _SURROGATES[name](**inspect.getclosurevars(function).nonlocals)

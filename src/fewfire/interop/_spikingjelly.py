@@ -1,0 +1,43 @@
+"""SpikingJelly's LIFNode and IFNode."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fewfire.interop import _cells
+from fewfire.interop._chain import Chain
+from fewfire.interop._peers import comes_from, convert
+from fewfire.nn import Layer, Sequential
+from fewfire.surrogate import ATan, Sigmoid, Surrogate
+
+
+def from_spikingjelly(
+    *modules: torch.nn.Module, shape: Sequence[int] | None = None, surrogate: Surrogate | None = None
+) -> Sequential:
+    """A copy of SpikingJelly modules with the same spikes and gradients; see `from_snntorch`."""
+    neurons = functools.partial(_neurons, surrogate=surrogate)
+    return convert(modules, shape, "spikingjelly", dict.fromkeys(("LIFNode", "IFNode"), neurons))
+
+
+def _neurons(chain: Chain, neuron: Any, surrogate: Surrogate | None) -> None:
+    if not getattr(neuron.surrogate_function, "spiking", True):
+        raise ValueError("with spiking=False it sends smooth values, not spikes")
+    chain.neurons(
+        functools.partial(Layer, _cells.SPIKINGJELLY),
+        tau=getattr(neuron, "tau", None),
+        decay_input=bool(getattr(neuron, "decay_input", False)),
+        threshold=neuron.v_threshold,
+        v_reset=neuron.v_reset or 0.0,
+        reset="subtract" if neuron.v_reset is None else "zero",
+        detach_reset=neuron.detach_reset,
+        surrogate=surrogate or _surrogate(neuron.surrogate_function),
+    )
+
+
+def _surrogate(function: Any) -> Surrogate:
+    name = type(function).__name__
+    if not comes_from(function, "spikingjelly") or name not in ("Sigmoid", "ATan"):
+        raise ValueError(f"its surrogate, {name}, is neither Sigmoid nor ATan; pass surrogate= to replace it")
+    return Sigmoid(float(function.alpha)) if name == "Sigmoid" else ATan(float(function.alpha))
