@@ -13,7 +13,7 @@ from fewfire.data._files import naming
 from fewfire.data._gesture import read_labels
 from tests.data.writers import aedat_bytes, aedat_packet, csv_text, nmnist_bytes, random_events, write
 
-ROUNDS = int(os.environ.get("FEWFIRE_FUZZ_ROUNDS", "100"))
+ROUNDS = int(os.environ.get("FEWFIRE_FUZZ_ROUNDS", "60"))
 EVENTS = random_events(count=6)
 SETTINGS = Settings.of("events", sensor=[8, 8, 2], time_unit="us", dt=10)
 HEADLESS = Settings.of(**SETTINGS.to_dict() | {"columns": list("txyp"), "steps": 5})

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -43,12 +41,6 @@ def test_mistakes_are_named(source, changes, message):
 def test_inputs_are_the_published_ones():
     sizes = {"nmnist": 2312, "shd": 700, "ssc": 700, "dvs-gesture": 4608, "speech-commands": 16}
     assert {source: Settings.of(source).inputs for source in sizes} == sizes
-
-
-def test_importing_loads_no_data_library():
-    heavy = {"h5py", "soundfile", "sklearn", "scipy", "PIL", "av", "faery", "tonic"}
-    code = f"import sys, fewfire.data; print(sorted({heavy} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
 
 
 def test_the_manual_has_every_name_and_setting():

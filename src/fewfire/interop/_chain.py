@@ -141,7 +141,8 @@ class Chain:
 
     def _flush(self) -> None:
         if self.weight is not None:
-            linear = torch.nn.Linear(*self.weight.shape[::-1], bias=self.bias is not None, device="meta")
+            outputs, inputs = self.weight.shape
+            linear = torch.nn.Linear(inputs, outputs, bias=self.bias is not None, device="meta")
             linear.weight = parameter(self.weight)
             if self.bias is not None:
                 linear.bias = parameter(self.bias)

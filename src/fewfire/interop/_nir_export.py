@@ -114,8 +114,8 @@ class _Builder:
         if isinstance(module, torch.nn.AvgPool2d) and module.count_include_pad and not module.ceil_mode:
             kind = {None: self.nir.AvgPool2d, 1: self.nir.SumPool2d}.get(module.divisor_override)
             if kind:
-                sizes = module.kernel_size, module.stride, module.padding
-                return kind(*(np.broadcast_to(size, 2).copy() for size in sizes))
+                window = module.kernel_size, module.stride, module.padding
+                return kind(*(np.broadcast_to(size, 2).copy() for size in window))
         raise ValueError(f"only plain 2-D convolutions and average or sum pools are exported, not {module}")
 
     def _layer(self, name: str, layer: Layer) -> None:

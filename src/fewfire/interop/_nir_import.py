@@ -111,7 +111,7 @@ def _neurons(chain: Chain, node: Any, loop: Any, dt: float, surrogate: Surrogate
         name: chain.per_unit(name, _shortest(value)) for name, value in values.items()
     }
 
-    back = _weights(loop) if loop is not None else (None, None)
+    back: tuple[Tensor | None, Tensor | None] = _weights(loop) if loop is not None else (None, None)
     if chain.weight is not None:
         gain = torch.as_tensor(constants["gain"], dtype=torch.float64)
         chain.weight, chain.bias = _scaled(chain.weight, gain), _scaled(chain.bias, gain)

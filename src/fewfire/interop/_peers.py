@@ -27,7 +27,8 @@ def convert(
     if not stack:
         raise ValueError("expected at least one module")
     weights = (weight for module in stack for weight in module.parameters() if weight.dim() > 1)
-    chain, seen = Chain(shape, next(weights, torch.empty(0)).detach()), set()
+    chain = Chain(shape, next(weights, torch.empty(0)).detach())
+    seen: set[int] = set()
     for index, module in enumerate(stack):
         name = type(module).__name__
         is_neuron = name in neurons and comes_from(module, library)
