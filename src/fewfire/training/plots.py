@@ -81,7 +81,7 @@ def raster(x: Events | Tensor, sample: int = 0, *, ax: Axes | None = None) -> Ax
         times, sources, values = (
             part[sent].numpy() for part in (entries.rows(), entries.indices, entries.values)
         )
-        size = 2.5 if max(steps, units) <= 300 else 1.5
+        size = float(np.clip(160 / np.sqrt(len(times) + 1), 1.2, 4))  # Many dots must not merge.
         for chosen, colour in [(values > 0, _BLUE), (values < 0, _ORANGE)]:
             ax.plot(times[chosen], sources[chosen], ".", color=colour, ms=size, mew=0, rasterized=True)
     else:
