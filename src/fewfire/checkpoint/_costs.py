@@ -17,6 +17,8 @@ class Costs:
     entries: float  # Listed by all layers in one step.
     slots: float  # The entries of one step if every unit were listed.
     entry: float  # For each of those entries.
+    block_step: float = 0  # Scratch for each step of a block, of which a layer has one at a time.
+    block_steps: float = 0
     output: float = 0  # For each step of the whole sequence: a dense output and its gradient.
     output_entries: float = 0  # The entries of one step that are output, and so last for the whole sequence.
     input_gradient: float = 0  # For each step of the whole sequence.
@@ -31,7 +33,8 @@ class Costs:
         return self.fixed + self.span(steps) + self.input_gradient * steps
 
     def span(self, steps: int) -> float:
-        return self.step * steps + self.entry * self.allowed_entries(steps)
+        scratch = self.block_step * min(steps, self.block_steps)
+        return self.step * steps + self.entry * self.allowed_entries(steps) + scratch
 
     def lasting(self, steps: int) -> float:
         return (self.output + self.input_gradient) * steps + self.entry * self.allowed_output(steps)

@@ -5,7 +5,6 @@ rounding: a resumed run can equal a straight one.
 """
 
 import contextlib
-import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -29,6 +28,7 @@ _ENTRY_BYTES = (
     16  # An index, a value, and the value's gradients from the layer above and from the recurrence.
 )
 _SCRATCH_BYTES = 2e6
+_BLOCK_ROWS = 1024  # For each thread of the CPU backend.
 _WORKING_STATES = 6  # The working state, the next one, the one to check against, and their gradients.
 
 
@@ -55,6 +55,9 @@ class _Tally:
     held: dict[int, Tensor] = field(default_factory=dict)  # By address. Holding them keeps that unique.
     elsewhere: list[Tensor] = field(default_factory=list)  # Counted in another way, or there already.
     passing: int = 0  # The largest dense tensor that is made and dropped again.
+    last_record: Tensor | None = None  # A fused layer saves all that its steps need as one run of bytes.
+    layers: float = 0  # The records of our layers, and their dense outputs with the gradients of those.
+    currents: int = 0  # Those of the widest layer.
     entries: int = 0
     slots: int = 0
     nodes: int = 0
@@ -64,6 +67,8 @@ class _Tally:
 
     def hold(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
+        if tensor.dtype == torch.uint8:
+            self.last_record = tensor
         if (
             tensor.layout == torch.strided
             and tensor.nbytes >= self.held.get(tensor.data_ptr(), tensor).nbytes
@@ -77,16 +82,21 @@ class _Tally:
             self.elsewhere += lists(result.events)[1:]
             self.entries += len(values(result.events))
             self.slots += result.events.shape.numel()
-        if isinstance(call.inputs, Tensor):  # Its currents are dense.
-            rows = call.inputs.shape[:2].numel()
-            self.passing = max(self.passing, rows * call.cell.gates * call.units * call.inputs.itemsize)
-        self.passing = max([self.passing, *(output.nbytes for output in result.outputs)])
+        currents = call.inputs.shape[:2].numel() * call.cell.gates * call.units * call.inputs.dtype.itemsize
+        self.currents = max(self.currents, currents)
+        if isinstance(call.inputs, Tensor):  # They exist for the whole span, and not just for a block.
+            self.passing = max(self.passing, currents)
+        self.layers += 2 * sum(output.nbytes for output in result.outputs)
+        if self.last_record is not None:  # Our layers read their record in place, from a slightly larger block.
+            self.layers += 1.125 * self.last_record.nbytes
+            self.elsewhere.append(self.last_record)
+            self.last_record = None
 
     def bytes(self) -> float:
         skipped = {t.untyped_storage().data_ptr() for t in self.elsewhere if t.layout == torch.strided}
         sizes = [t.nbytes for t in self.held.values() if t.untyped_storage().data_ptr() not in skipped]
         # A backward operator holds the gradients of its output and of its input, beside what was saved.
-        return sum(sizes) + 2 * max([self.passing, *sizes]) + self.nodes * _NODE_BYTES
+        return self.layers + sum(sizes) + 2 * max([self.passing, *sizes]) + self.nodes * _NODE_BYTES
 
 
 def _tally(problem: Problem, state: Any, start: int, stop: int) -> tuple[_Tally, Any]:
@@ -108,6 +118,10 @@ def _tally(problem: Problem, state: Any, start: int, stop: int) -> tuple[_Tally,
             tally.output += (lists(part).offsets if isinstance(part, Events) else part).nbytes
             tally.output_entries += len(values(part)) * isinstance(part, Events)
     return tally, state
+
+
+def _batch(problem: Problem) -> int:
+    return problem.step_shape[0] if len(problem.step_shape) > 1 else 1
 
 
 def _fresh(tensor: Tensor) -> Tensor:
@@ -147,6 +161,8 @@ def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
         entries=max(warming.entries, many.entries) / long,
         slots=many.slots / long,
         entry=_ENTRY_BYTES,
+        block_step=2 * many.currents / long,  # The currents, and their gradient.
+        block_steps=_BLOCK_ROWS * torch.get_num_threads() / max(_batch(problem), 1),
         output=(1 + backward) * many.output / long,
         output_entries=many.output_entries / long,
         input_gradient=backward * many.input / long,
@@ -157,11 +173,6 @@ def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
 def _nominal_timing(problem: Problem, costs: Costs, weight_bytes: int, nodes_a_step: float) -> Timing:
     """A step reads the active rows of the weights for each sample, and a call passes over all of them."""
     density = min(costs.entries / costs.slots, 0.25) if costs.slots else 0.25
-    step = (
-        math.prod(problem.step_shape[:1]) * weight_bytes * density / 1e11
-        + costs.slots * 1e-9
-        + nodes_a_step * 3e-6
-        + 1e-6
-    )
+    step = _batch(problem) * weight_bytes * density / 1e11 + costs.slots * 1e-9 + nodes_a_step * 3e-6 + 1e-6
     call = weight_bytes / 4e9 + 1e-3
     return Timing(step, call, 3 * step, 3 * call)
