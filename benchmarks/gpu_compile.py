@@ -102,7 +102,9 @@ def main():
                         print("{:20} {:>5} {:14} {:>4} {:>5} {:>9} {:>13} {:>12} {:>8} {:>16}".format(*line))
                 rows.append(row)
     spills = sum(row["spilled_bytes"] > 0 for row in rows)
-    print(json.dumps(rows) if args.json else f"Triton {triton.__version__}: {len(rows)} kernels, {spills} spill")
+    print(
+        json.dumps(rows) if args.json else f"Triton {triton.__version__}: {len(rows)} kernels, {spills} spill"
+    )
 
 
 if __name__ == "__main__":

@@ -40,7 +40,9 @@ _EXPRESSIONS = {
 @functools.lru_cache(maxsize=512)
 def forward(program: Program) -> Any:
     kernel = program.forward
-    bits = [f"({name}.to(tl.uint8) << {k % FLAGS_PER_BYTE})" for k, name in enumerate(_stored(kernel, "flag"))]
+    bits = [
+        f"({name}.to(tl.uint8) << {k % FLAGS_PER_BYTE})" for k, name in enumerate(_stored(kernel, "flag"))
+    ]
     flags = [" | ".join(bits[k : k + FLAGS_PER_BYTE]) for k in range(0, len(bits), FLAGS_PER_BYTE)]
     results = [_stored(kernel, kind) for kind in ("state", "output", "saved")]
     emission = _stored(kernel, "emit") + _stored(kernel, "listed")
@@ -54,7 +56,9 @@ def backward(program: Program) -> Any:
     stores = dict(kernel.stores)
     results = [_stored(kernel, kind) for kind in ("grad_state", "grad_input", "grad_recurrent")]
     learned = [f"v{stores[Slot('grad_param', number)]}" for number in program.learned]
-    return _define(kernel, "grad_state, grad_output, grad_emit, saved, flag, param, scalar", [*results, learned])
+    return _define(
+        kernel, "grad_state, grad_output, grad_emit, saved, flag, param, scalar", [*results, learned]
+    )
 
 
 def _stored(kernel: Kernel, kind: str) -> list[str]:

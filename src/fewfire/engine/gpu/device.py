@@ -13,7 +13,8 @@ from fewfire.events import Events
 
 # Without fusion, a cell rounds alike whether or not it saves for a backward pass, so recomputing a span
 # flips no spike. One stage keeps the compiler from moving a load ahead of the barrier that guards it.
-OPTIONS = {"enable_fp_fusion": False, "num_stages": 1}
+# The hash of `draws` overflows on purpose.
+OPTIONS = {"enable_fp_fusion": False, "num_stages": 1, "sanitize_overflow": False}
 
 
 def check(operands: Sequence[Events | Tensor]) -> None:

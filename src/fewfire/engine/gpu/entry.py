@@ -72,7 +72,9 @@ def dropout_scale(x: Events | Tensor, p: float, seed: Tensor, step: Tensor) -> T
 
 
 def _stack(tensors: Sequence[Tensor], shape: tuple[int, ...], where: torch.device) -> Tensor:
-    return torch.stack(list(tensors)) if tensors else torch.empty(0, *shape, dtype=torch.float32, device=where)
+    return (
+        torch.stack(list(tensors)) if tensors else torch.empty(0, *shape, dtype=torch.float32, device=where)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -91,9 +93,13 @@ def _check_lists(events: Events) -> None:
         (torch.int32, values.shape, values.device),
     ]:
         ends = offsets[0], offsets[-1], (offsets[1:] < offsets[:-1]).any()
-        first, last, falls, *extremes = torch.stack([*ends, *(indices.aminmax() if len(indices) else ())]).tolist()
+        first, last, falls, *extremes = torch.stack(
+            [*ends, *(indices.aminmax() if len(indices) else ())]
+        ).tolist()
         if wrong := [index for index in extremes if not 0 <= index < units]:
-            raise ValueError(f"expected event indices from 0 to {units - 1}, got {wrong[0]}")
+            raise IndexError(f"expected event indices from 0 to {units - 1}, got {wrong[0]}")
         if (first, last, falls) == (0, len(indices), 0):
             return
-    raise ValueError(f"expected events of shape {list(events.shape)} to hold one list for each step and sample")
+    raise ValueError(
+        f"expected events of shape {list(events.shape)} to hold one list for each step and sample"
+    )

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fewfire.engine.call import running
 from fewfire.engine.gpu import device, tuning
@@ -25,6 +24,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return a @ b
 
 
+def check_first_order() -> None:
+    if torch.is_grad_enabled():  # Which it is in a backward pass only if that is itself recorded.
+        raise NotImplementedError('for create_graph=True, run the model under fewfire.backend("reference")')
+
+
 class _Currents(torch.autograd.Function):
     """Saves only the lists, even where it multiplies densely."""
 
@@ -39,8 +43,8 @@ class _Currents(torch.autograd.Function):
         return _sum_rows(Lists(offsets, indices, values), weight).view(*shape[:2], weight.shape[1])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        check_first_order()
         values, weight, offsets, indices = ctx.saved_tensors
         entries, grad = Lists(offsets, indices, values), grad.flatten(0, 1)
         grad_values = grad_weight = None

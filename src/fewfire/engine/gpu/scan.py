@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fewfire.engine.call import Cap
 from fewfire.engine.gpu import codegen, device, products, tuning
@@ -42,6 +41,8 @@ class Plan(NamedTuple):
             "PARAMS": len(params),
             "SCALARS": len(self.scalars),
             "num_warps": self.loop.warps,
+            # Left alone, the assembler spills to fit two programs on a multiprocessor, which gets only one.
+            "maxnreg": min(tuning.REGISTERS // (32 * self.loop.warps), 255),
         }
 
     def over_time(self, like: Tensor, *shape: int) -> Tensor:
@@ -74,7 +75,10 @@ class Scan(torch.autograd.Function):
         counts = roomy_indices = roomy_values = None
         if program.emits:
             counts = currents.new_zeros(steps * batch * loop.segments, dtype=torch.int32)
-            roomy_indices, roomy_values = new(len(counts), loop.span, dtype=torch.int32), new(len(counts), loop.span)
+            roomy_indices, roomy_values = (
+                new(len(counts), loop.span, dtype=torch.int32),
+                new(len(counts), loop.span),
+            )
         last = sent_indices = sent_values = None
         if weight is not None:
             last = new(batch, units).zero_() if emitted is None else new(batch, units).copy_(emitted)
@@ -115,8 +119,8 @@ class Scan(torch.autograd.Function):
         return states[0].clone(), outputs, last, values, indices, offsets, dropped
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        products.check_first_order()
         params, weight, emitted, lengths, saved, flags, segments, indices, values = ctx.saved_tensors
         grad_state, grad_outputs, grad_last, grad_values, *_ = grads
         plan: Plan = ctx.plan
@@ -147,7 +151,7 @@ class Scan(torch.autograd.Function):
             STEP=codegen.backward(program),
             LEARNED=len(program.learned),
             APART=program.recurrent_apart,
-            DEPTH=tuning.DOTS_PER_WARP,
+            DEPTH=loop.dots_per_warp,
             WARPS=loop.warps,
             COLUMNS=tuning.WARP_TILE,
             **plan.sizes(params),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+REGISTERS = 65_536  # Of a multiprocessor.
 WARP_TILE = 128  # 16 bytes for each thread of one warp.
 MAX_TILE = 512  # Neurons that a program updates at once. Below 2**15: two counts share an int32.
 # With more than one, writing a list takes four rounds through shared memory, and 16 more barriers a step.
@@ -28,6 +29,7 @@ class Loop(NamedTuple):
     tile: int
     warps: int
     rows_in_flight: int
+    dots_per_warp: int
 
 
 def loop(units: int, gates: int, whole: bool) -> Loop:
@@ -35,8 +37,11 @@ def loop(units: int, gates: int, whole: bool) -> Loop:
     tile = min(1 << (units - 1).bit_length(), MAX_TILE if whole else WARP_TILE)
     tiles = -(-units // tile)
     warps = max(tile // (32 * NEURONS_PER_THREAD), 1)
-    rows_in_flight = ROWS_IN_FLIGHT if gates == 1 else max(2 * ROWS_IN_FLIGHT // gates, 1)  # Registers.
-    return Loop(*((1, tiles * tile) if whole else (tiles, tile)), tile, warps, rows_in_flight)
+    # With 16 warps a thread has 128 registers. More loads in flight than this would spill.
+    rows_in_flight = ROWS_IN_FLIGHT if gates == 1 else max(2 * ROWS_IN_FLIGHT // gates, 1)
+    dots_per_warp = DOTS_PER_WARP if warps < 16 else max(DOTS_PER_WARP // 2, 1)
+    segments, span = (1, tiles * tile) if whole else (tiles, tile)
+    return Loop(segments, span, tile, warps, rows_in_flight, dots_per_warp)
 
 
 def dense_is_faster(listed: int, size: int) -> bool:

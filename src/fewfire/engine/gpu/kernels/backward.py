@@ -83,16 +83,22 @@ def backward_loop(
                         sources = tl.load(indices + entries, listed, other=0)
                         grad = tl.load(grad_values + entries, listed, other=0)
                         if weight is not None:
-                            ending = tl.load(grad_emitted + own + sources, entries < tl.where(last, end, 0), other=0)
+                            ending = tl.load(
+                                grad_emitted + own + sources, entries < tl.where(last, end, 0), other=0
+                            )
                             later = grad_recurrent + (row + batch) * WIDTH
-                            grad += ending + dots(weight, sources, listed, later, t < length - 1, WIDTH, COLUMNS)
+                            grad += ending + dots(
+                                weight, sources, listed, later, t < length - 1, WIDTH, COLUMNS
+                            )
                         tl.store(scattered + sources, grad, listed)
                         first += places.numel
                     tl.debug_barrier()  # An entry's thread is not its neuron's.
                 emit = (tl.load(scattered + units, mask, other=0),)
                 tl.store(grad_emit + 2 * own + (1 - half) * UNITS + units, 0.0, mask)
 
-            earlier, inputs, recurrent, shares = STEP(grad_state, grad_output, emit, kept, flag, param, scalar, TILE)
+            earlier, inputs, recurrent, shares = STEP(
+                grad_state, grad_output, emit, kept, flag, param, scalar, TILE
+            )
 
             store_each(target + units, plane, STATES, earlier, mask)
             for k in tl.static_range(LEARNED):

@@ -57,6 +57,8 @@ def dropout(kept, offsets, indices, seeds, steps, batch, units, least: tl.int64,
         start, end = tl.load(offsets + row), tl.load(offsets + row + 1)
     while start < end:
         entries = start + tl.arange(0, TILE)
-        unit = entries - row * units if offsets is None else tl.load(indices + entries, entries < end, other=0)
+        unit = (
+            entries - row * units if offsets is None else tl.load(indices + entries, entries < end, other=0)
+        )
         tl.store(kept + entries, (keys(seed, step, unit) >= least).to(tl.float32), entries < end)
         start += TILE
