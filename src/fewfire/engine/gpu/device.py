@@ -22,7 +22,8 @@ def check(operands: Sequence[Events | Tensor]) -> None:
     for operand in operands:
         if operand.dtype != torch.float32 or operand.device != where:
             raise TypeError(
-                f"the triton backend expected torch.float32 on {where}, got {operand.dtype} on {operand.device}"
+                f"the triton backend expected torch.float32 on {where}, "
+                f"got {operand.dtype} on {operand.device}"
             )
     # Triton's own functions are built for the compiler or for the interpreter when it is imported.
     interpreted = not isinstance(tl.sum, triton.JITFunction)

@@ -51,7 +51,7 @@ class Plan(NamedTuple):
 
 
 class Scan(torch.autograd.Function):
-    """Returns (state, outputs, emitted, values, indices, offsets, dropped), with None for what a layer lacks."""
+    """Returns (state, outputs, emitted, values, indices, offsets, dropped); None where a layer has none."""
 
     @staticmethod
     def forward(

@@ -22,7 +22,7 @@ DENSE_SHARE_TF32 = 0.01
 
 
 class Loop(NamedTuple):
-    """How the time loop divides a sample's neurons: into segments, one for each program, and those into tiles."""
+    """A sample's neurons are divided into segments, one for each program, and those into tiles."""
 
     segments: int
     span: int  # Of a segment.
