@@ -31,7 +31,7 @@ SURROGATES = {
     "Cutoff(SuperSpike(10), 0.1)": {"surrogate": "superspike", "cutoff": 0.1},
     "ATan(2), uncut": {"surrogate": "atan"},
 }
-SURROGATE_EPOCHS = 5
+SURROGATE_EPOCHS = {"nmnist": 10, "fsdd": 6}
 # Cell, threshold and seeds. The accuracy target compares the two rows that have three.
 DELTA_ROWS = [
     ("lstm", None, 3),
@@ -110,12 +110,12 @@ def backends(arguments):
 
 
 def surrogates(arguments):
-    names = ("nmnist", "fsdd")
+    names = list(SURROGATE_EPOCHS)
     header("Surrogate", *(f"`{name}` {what}" for name in names for what in ("accuracy", "loss", "listed")))
     for label, changes in SURROGATES.items():
         cells = []
         for name in names:
-            run = finished(arguments, name, epochs=SURROGATE_EPOCHS, **changes)
+            run = finished(arguments, name, epochs=SURROGATE_EPOCHS[name], rate_penalty=0, **changes)
             loss = run.metrics["history"][run.metrics["best_epoch"] - 1]["validation_loss"]
             cells += [accuracies([run], "validation_accuracy"), f"{loss:.2f}", by_layer(run, "listed_share")]
         row(label, *cells)
