@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 import fewfire as ff
 from fewfire.training import _loop, load_run, train
 from fewfire.training._settings import CELLS
-from fewfire.training._trainer import Trainer, learning_rate, run_epoch
+from fewfire.training._trainer import Trainer, _prefetched, learning_rate, run_epoch
 from tests.training import toy
 
 
@@ -53,6 +53,11 @@ def test_an_update_is_that_of_a_plain_loop(folder):
         trainer.step(batch, range(8), 0.5)
     torch.testing.assert_close(parameters, expected)
     assert trainer.drain().loss == pytest.approx(8 * loss.item())
+
+
+def test_prefetching_keeps_the_order_of_batches(trained):
+    samples, groups = trained.samples(), [[0, 11], [5], [9, 4, 1]]
+    assert [batch.labels.tolist() for batch in _prefetched(samples, groups)] == [[0, 2], [1], [2, 1, 0]]
 
 
 def test_the_rate_rises_and_then_follows_a_cosine():

@@ -146,13 +146,15 @@ def run_epoch(trainer: Trainer, samples: Samples, epoch: int, bar: bool = False)
     groups = [
         order[start : start + settings.batch_size] for start in range(0, len(order), settings.batch_size)
     ]
-    batches = _prefetched(samples.augmented(settings.seed, epoch), map(trainer.share, groups))
+    device, augmented = torch.device(settings.device), samples.augmented(settings.seed, epoch)
+    shares = map(trainer.share, groups)
+    # On the CPU a loading thread would take a core from the kernels, which costs more than it hides.
+    batches = map(augmented.batch, shares) if device.type == "cpu" else _prefetched(augmented, shares)
     cutoffs: dict[Any, Cutoff] = {
         layer: cut
         for layer in model.modules()
         if settings.anneal and isinstance(cut := getattr(layer, "surrogate", None), Cutoff)
     }
-    device = torch.device(settings.device)
     model.train()
     try:
         with tqdm(groups, f"epoch {epoch + 1}", leave=False, delay=1, disable=None if bar else True) as shown:
