@@ -172,6 +172,14 @@ def test_imported_neurons_follow_the_equations(float64, kind, weighted):
         np.testing.assert_allclose(dense(each(x)[0]), expected, atol=1e-9)
 
 
+def test_a_1d_convolution_follows_its_definition(float64):
+    weight, bias, x = np.random.default_rng(0).normal(size=(2, 3, 2)), np.array([1.0, -1.0]), spikes_in(18)
+    nodes = nir.Conv1d(6, weight, 2, 0, 1, 1, bias), nir.Flatten({"input": np.array([2, 3])}, 0, -1)
+    expected = np.einsum("tbcpk,ock->tbop", x.view(40, 3, 3, 3, 2), weight) + bias[:, None]
+    y, _ = from_nir(nir.NIRGraph.from_list(*nodes), DT)(x)
+    np.testing.assert_allclose(dense(y), expected.reshape(40, 3, 6), atol=1e-12)
+
+
 def test_graphs_that_cannot_be_imported_raise(tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     good = graph_of({"a": nir.Linear(np.eye(6)), "b": any_node("LIF", random)})

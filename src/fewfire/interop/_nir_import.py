@@ -124,6 +124,8 @@ def _neurons(chain: Chain, node: Any, loop: Any, dt: float, surrogate: Surrogate
         chain.neurons(CubaLIF if synaptic else LIF, *back, reset="zero", surrogate=surrogate, **constants)
     elif plain and not spiking and not synaptic:
         chain.neurons(Readout, reduce=reduce, **constants)
+    elif reduce != "none":
+        raise ValueError("a readout that reduces over time needs the dt with which it was exported")
     else:
         cell = _cells.NIR["u" + "i" * synaptic + "s" * spiking]
         constants = {"threshold": None, "surrogate": surrogate} | constants | extras
