@@ -66,6 +66,9 @@ def test_speech_commands_in_part(tmp_path):
     data = load("speech-commands", tmp_path)
     assert data.classes == ("no", "yes") and len(data.train) == 3
     assert data.test.names == ["yes/b_nohash_0.wav"] and data.validation.names == ["no/c_nohash_0.wav"]
+    write(tmp_path / "testing_list.txt", "")
+    with pytest.warns(UserWarning, match=r"testing_list\.txt names none of the clips"):
+        assert len(load("speech-commands", tmp_path).test) == 2
     (tmp_path / "testing_list.txt").unlink()
     with pytest.raises(FileNotFoundError, match=r"has no testing_list\.txt"):
         load("speech-commands", tmp_path)

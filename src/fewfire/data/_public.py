@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -51,8 +52,8 @@ def _fsdd(root: Path) -> Iterator[Item]:
 
 
 def _speech_commands(root: Path) -> Iterator[Item]:
-    splits = {}
-    for split, name in (("validation", "validation_list.txt"), ("test", "testing_list.txt")):
+    splits, lists = {}, {"validation": "validation_list.txt", "test": "testing_list.txt"}
+    for split, name in lists.items():
         with naming(listing := needed(root, name)):
             for number, line in enumerate(read_text(listing).lower().split("\n"), 1):
                 clip = re.search(r'([^/\\"]+)[/\\]([^/\\]+\.wav)\W*$', line.strip()[-600:])
@@ -63,7 +64,11 @@ def _speech_commands(root: Path) -> Iterator[Item]:
     for word in folders(root):
         for path in files(word, {".wav"}) if not word.name.startswith("_") else ():
             name = text_of(f"{word.name}/{path.name}")
-            yield Item(name, text_of(word.name), splits.get(name.lower(), "train"), path)
+            split = splits.get(name.lower(), "train")
+            lists.pop(split, None)
+            yield Item(name, text_of(word.name), split, path)
+    for name in lists.values():
+        warnings.warn(f"{root / name} names none of the clips, so some are held out at random", stacklevel=2)
 
 
 def _fluent(root: Path) -> Iterator[Item]:
