@@ -21,7 +21,9 @@ class Timing(NamedTuple):
         return f"{self.median:.1f} ms ({self.low:.1f} to {self.high:.1f}, {self.runs} runs)"
 
 
-def measure(step: Callable[[], object], seconds: float = 1.0, least_runs: int = 5, warm_up: int = 2) -> Timing:
+def measure(
+    step: Callable[[], object], seconds: float = 1.0, least_runs: int = 5, warm_up: int = 2
+) -> Timing:
     for _ in range(warm_up):
         step()
     times: list[float] = []

@@ -68,7 +68,9 @@ class Workload:
         nn.calibrate(model, x, self.rate)
 
 
-def training_step(logits: Callable[[], Tensor], parameters: list[Tensor], labels: Tensor) -> Callable[[], Tensor]:
+def training_step(
+    logits: Callable[[], Tensor], parameters: list[Tensor], labels: Tensor
+) -> Callable[[], Tensor]:
     """Forward, loss and backward."""
 
     def step() -> Tensor:

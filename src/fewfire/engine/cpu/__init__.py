@@ -1,5 +1,6 @@
 """The CPU backend: one shared time loop, with each cell compiled into it. docs/engine.md explains it."""
 
+import array
 from typing import Any
 
 import torch
@@ -38,16 +39,17 @@ def prepare_dense(inputs: Tensor) -> Events | Tensor:
 
 
 def dropout_scale(x: Events | Tensor, p: float, seed: Tensor, step: Tensor) -> Tensor:
-    space, (steps, batch, units) = Workspace(), x.shape
-    shape, target = x.shape, jobs.Lists()
-    if isinstance(x, Events):
-        shape, target = lists(x).values.shape, space.lists(lists(x), steps * batch, units)
-    scale = space.empty(shape.numel())
-    target.values = space.own(scale)
-    job = jobs.Dropout(
-        threads.workers(16 * scale.numel(), steps * batch), steps * batch, batch, units, target
-    )
-    job.seed, job.step = (space.address(tensor, (batch,), torch.int64) for tensor in (seed, step))
-    job.least_key, job.kept = round(p * noise.KEYS), space.numbers("f", [1 / (1 - p)])
-    space.launch("dropout_scale", job)
-    return scale.view(shape)
+    steps, batch, units = x.shape
+    with Workspace() as space:
+        shape, target = x.shape, jobs.Lists()
+        if isinstance(x, Events):
+            shape, target = lists(x).values.shape, space.lists(lists(x), steps * batch, units).lists
+        scale = space.empty(*shape)
+        target.values = space.own(scale)
+        job = jobs.Dropout(
+            threads.workers(16 * scale.numel(), steps * batch), steps * batch, batch, units, target
+        )
+        job.seed, job.step = (space.address(tensor, (batch,), torch.int64) for tensor in (seed, step))
+        job.least_key, job.kept = round(p * noise.KEYS), space.share(array.array("f", [1 / (1 - p)]))
+        space.launch("dropout_scale", job)
+    return scale

@@ -1,5 +1,7 @@
 """The backward pass, a block at a time from the last, so that the currents' gradient stays in cache."""
 
+import array
+import ctypes
 from typing import NamedTuple
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 from fewfire.engine.cpu import jobs, threads
 from fewfire.engine.cpu.jobs import TILE
 from fewfire.engine.cpu.plan import Plan
-from fewfire.engine.cpu.workspace import Workspace, chunk_columns, round_up
+from fewfire.engine.cpu.workspace import Checked, Workspace, round_up
 from fewfire.engine.tracing import Slot
 from fewfire.events import Lists
 
@@ -38,10 +40,12 @@ class Incoming(NamedTuple):
     state: tuple[Tensor | None, ...]
 
 
-def backward(plan: Plan, saved: Saved, incoming: Incoming, needed: tuple[bool, ...]) -> list[Tensor | None]:
+def backward(
+    space: Workspace, plan: Plan, saved: Saved, incoming: Incoming, needed: tuple[bool, ...]
+) -> list[Tensor | None]:
     """The gradients of the input, both weights and `emitted`, as `needed`; then of the state and params."""
     needs_input, needs_input_weight, needs_recurrent_weight, needs_emitted = needed
-    space, batch, width = Workspace(), plan.batch, plan.width
+    batch, width = plan.batch, plan.width
     block_steps, span = plan.block_steps(BLOCK_ROWS), space.span(plan.steps, batch, saved.lengths)
     block_rows = block_steps * batch
     cell, grad_state, grad_params = _cell_call(space, plan, saved, incoming)
@@ -49,45 +53,46 @@ def backward(plan: Plan, saved: Saved, incoming: Incoming, needed: tuple[bool, .
     job.rows_stride = round_up(plan.units)
     job.rows = space.scratch(job.workers * job.rows_stride)
     products = jobs.BackwardProducts(threads.workers(32 * block_rows * width, block_rows), span)
+    tasks = array.array("q", [0])
+    products.tasks = space.share(tasks)
 
     grad_input = None
     whole_currents = saved.inputs is None and needs_input
     if whole_currents:
-        grad_input = block = space.empty(plan.rows * width).view(plan.steps, batch, width)
-        job.grad_input = jobs.Table(space.own(block), width, TILE, block_rows, width)
+        grad_input = space.empty(plan.steps, batch, width)
+        job.grad_input = jobs.Table(space.own(grad_input), width, TILE, block_rows, width)
     else:
-        block, job.grad_input = space.block(block_rows, width)
-    job.grad_recurrent = job.grad_input
-    if plan.program.recurrent_apart:
-        block, job.grad_recurrent = space.block(block_rows, width)
+        job.grad_input = space.block(block_rows, width)
+    job.grad_recurrent = space.block(block_rows, width) if plan.program.recurrent_apart else job.grad_input
 
     weights: list[_WeightGradient | None] = [None, None]
     if saved.inputs is not None and saved.input_weight is not None:
-        inputs, entries = space.lists(saved.inputs, plan.rows, plan.sources), saved.inputs.indices.numel()
+        inputs = space.lists(saved.inputs, plan.rows, plan.sources)
         if needs_input_weight:
             weights[0] = _WeightGradient(space, products.input, saved.input_weight, width)
-            weights[0].sort(inputs, saved.inputs, span, block_steps, delay=0)
+            weights[0].sort(inputs, span, block_steps, delay=0)
         if needs_input:
-            grad_input = space.empty(entries)
-            products.inputs = jobs.Lists(inputs.offsets, inputs.indices, space.own(grad_input))
-            products.weight = space.table(saved.input_weight, plan.sources, width, uses=entries)
-            products.chunk = chunk_columns(plan.sources)
+            grad_input = space.empty(inputs.entries)
+            products.inputs = jobs.Lists(inputs.lists.offsets, inputs.lists.indices, space.own(grad_input))
+            products.weight = space.table(
+                saved.input_weight, plan.sources, width, inputs.entries >= 4 * plan.sources
+            )
+            products.room = space.dot_room(inputs, products.weight, plan.rows, products.workers)
     if saved.events is not None:
-        events, entries = space.lists(saved.events, plan.rows, plan.units), saved.events.indices.numel()
-        job.events = jobs.Lists(
-            events.offsets, events.indices, _address_or_zeros(space, incoming.values, entries)
-        )
+        events = space.lists(saved.events, plan.rows, plan.units)
+        job.events = events.lists
+        job.events.values = _address_or_zeros(space, incoming.values, events.entries)
         if saved.recurrent_weight is not None:
-            job.weight = space.table(saved.recurrent_weight, plan.units, width, uses=entries)
-            # Taking the columns in chunks pays only if several samples share each one.
-            job.chunk = chunk_columns(plan.units) if batch >= 4 else round_up(width)
-            job.pending_stride = round_up(plan.units, 16) | 16
-            job.pending = space.scratch(batch * job.pending_stride, sparse=True)
+            job.weight = space.table(
+                saved.recurrent_weight, plan.units, width, batch >= 8 and events.entries >= 4 * plan.units
+            )
+            job.room = space.dot_room(events, job.weight, batch, job.workers)
+            job.pending = space.scratch(batch * plan.units)
             if incoming.emitted is not None:
                 job.grad_emitted = space.address(incoming.emitted, (batch, plan.units))
             if needs_recurrent_weight:
                 weights[1] = _WeightGradient(space, products.recurrent, saved.recurrent_weight, width)
-                weights[1].sort(events, saved.events, span, block_steps, delay=1)
+                weights[1].sort(events, span, block_steps, delay=1)
 
     for start in reversed(range(0, plan.steps if batch else 0, block_steps)):
         job.span.start, job.span.stop = start, min(start + block_steps, plan.steps)
@@ -97,7 +102,7 @@ def backward(plan: Plan, saved: Saved, incoming: Incoming, needed: tuple[bool, .
             if not plan.program.recurrent_apart:
                 job.grad_recurrent = job.grad_input
         space.launch("backward_steps", job)
-        products.span = job.span
+        products.span, tasks[0] = job.span, 0
         products.input.grad_currents, products.recurrent.grad_currents = job.grad_input, job.grad_recurrent
         for weight in filter(None, weights):
             weight.select(start // block_steps)
@@ -108,9 +113,9 @@ def backward(plan: Plan, saved: Saved, incoming: Incoming, needed: tuple[bool, .
     grad_emitted = None
     if saved.emitted is not None and saved.recurrent_weight is not None:
         # The carried events are dense, and so is the product that they fed at the first step.
-        first = block.new_zeros(batch, width)
+        first = saved.emitted.new_zeros(batch, width)
         if plan.rows:
-            first = block.view(-1, job.grad_recurrent.row_stride)[:batch, :width]
+            first = _view(job.grad_recurrent, batch)
         if grad_weights[1] is not None:
             grad_weights[1].addmm_(_without_empty(saved.emitted, plan, saved.lengths).T, first)
         if needs_emitted:
@@ -124,6 +129,12 @@ def backward(plan: Plan, saved: Saved, incoming: Incoming, needed: tuple[bool, .
         *grad_state,
         *(g if g is None else g.sum(0) for g in grad_params),
     ]
+
+
+def _view(table: jobs.Table, rows: int) -> Tensor:
+    """The first rows of a block, while its workspace lasts."""
+    memory = (ctypes.c_float * (rows * table.row_stride)).from_address(table.data.value)
+    return torch.frombuffer(memory, dtype=torch.float32).view(rows, -1)[:, : table.width]
 
 
 def _without_empty(rows: Tensor, plan: Plan, lengths: Tensor | None) -> Tensor:
@@ -177,18 +188,18 @@ class _WeightGradient:
     def __init__(self, space: Workspace, job: jobs.WeightGradient, weight: Tensor, width: int) -> None:
         self.space, self.job, self.sources, self.width = space, job, weight.shape[0], width
         self.transposed = not weight.is_contiguous()
-        self.gradient = space.empty(self.sources * width)
+        self.gradient = space.empty(self.sources, width)
         job.grad_weight = jobs.Table(space.own(self.gradient), width, TILE, self.sources, width)
 
-    def sort(self, checked: jobs.Lists, lists: Lists, span: jobs.Span, block_steps: int, delay: int) -> None:
-        space, blocks, entries = self.space, -(-span.stop // block_steps), lists.indices.numel()
+    def sort(self, checked: Checked, span: jobs.Span, block_steps: int, delay: int) -> None:
+        space, blocks, entries = self.space, -(-span.stop // block_steps), checked.entries
         self.starts = space.scratch(2 * blocks * (self.sources + 2))
         self.job.columns = jobs.Lists(self.starts, space.scratch(entries, True), space.scratch(entries, True))
         if span.stop and span.batch:
             workers = threads.workers(16 * entries, blocks)
-            scratch = space.worker_lists(lists.offsets, block_steps * span.batch, workers, delay * span.batch)
+            scratch = space.worker_lists(checked, block_steps * span.batch, workers)
             job = jobs.Columns(
-                workers, span, block_steps, delay, checked, self.sources, self.job.columns, scratch
+                workers, span, block_steps, delay, checked.lists, self.sources, self.job.columns, scratch
             )
             space.launch("list_columns", job)
 
@@ -200,8 +211,8 @@ class _WeightGradient:
         if not written:
             self.gradient.zero_()
         if not self.transposed:
-            return self.gradient.view(self.sources, self.width)
-        flipped = self.space.empty(self.sources * self.width)
+            return self.gradient
+        flipped = self.space.empty(self.width, self.sources)
         target = jobs.Table(self.space.own(flipped), self.sources, TILE, self.width, self.sources)
         self.space.pack(self.gradient.data_ptr(), True, target)
-        return flipped.view(self.width, self.sources).T
+        return flipped.T

@@ -1,14 +1,15 @@
 """The forward pass. Python steps through blocks of a few thousand rows, so Ctrl-C is never kept waiting."""
 
+import array
+import ctypes
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fewfire.engine.cpu import jobs, threads
 from fewfire.engine.cpu.plan import Plan
-from fewfire.engine.cpu.workspace import Workspace, round_up
+from fewfire.engine.cpu.workspace import CACHE_FLOATS, Workspace, padded_stride, round_up
 from fewfire.engine.tracing import Slot
 from fewfire.events import Lists
 
@@ -26,6 +27,7 @@ class Forward(NamedTuple):
 
 
 def forward(
+    space: Workspace,
     plan: Plan,
     inputs: Lists | Tensor,
     lengths: Tensor | None,
@@ -35,14 +37,14 @@ def forward(
     state: list[Tensor],
     params: list[Tensor],
 ) -> Forward:
-    space, program = Workspace(), plan.program
+    program = plan.program
     steps, batch, units, width = plan.steps, plan.batch, plan.units, plan.width
     block_steps = plan.block_steps(
         min(BLOCK_ROWS, max(_BLOCK_FLOATS // width, 128)) * torch.get_num_threads()
     )
     block_rows, span = block_steps * batch, space.span(steps, batch, lengths)
 
-    saved = space.empty(plan.saved_bytes(), torch.uint8)
+    saved = space.empty(plan.saved_bytes(), dtype=torch.uint8)
     streams = plan.shared_streams(space, saved, params)
     state = [tensor.clone(memory_format=torch.contiguous_format) for tensor in state]
     for number, tensor in enumerate(state):
@@ -56,20 +58,22 @@ def forward(
 
     workers = threads.workers(16 * block_rows * width, batch)
     job = jobs.ForwardSteps(workers, span, cell)
-    job.rows_stride = round_up(width) + round_up(units) + round_up(units // 32 + 2)
-    job.rows = space.scratch(workers * job.rows_stride)
+    # Taking tiles in turn for many samples pays once the recurrent weights outgrow the cache.
+    job.group = (
+        min(-(-batch // workers), 32) if recurrent_weight is not None and units * width > CACHE_FLOATS else 1
+    )
+    job.rows_stride = padded_stride(width)
+    job.rows = space.scratch(workers * (job.group + 2) * job.rows_stride)
     collector = _Collector(space, job, plan, block_rows)
     if recurrent_weight is not None:
         emitted = (
             recurrent_weight.new_zeros(batch, units) if emitted is None else emitted.contiguous().clone()
         )
         job.emitted = space.address(emitted, (batch, units))
-        job.weight = space.table(recurrent_weight, units, width, uses=plan.rows * units // 64)
-        job.active_stride = round_up(units + 1, 16) | 16
+        job.weight = space.table(recurrent_weight, units, width, tiled=job.group >= 8 and plan.rows >= 256)
+        job.active_stride = round_up(units + 8, 16) | 16
         entries = batch * job.active_stride
-        job.active = jobs.Lists(
-            *(space.scratch(words, sparse=True) for words in (16 * batch, entries, entries))
-        )
+        job.active = jobs.Lists(space.scratch(16 * batch), space.scratch(entries), space.scratch(entries))
     dropped = None
     if plan.cap is not None:
         dropped = torch.zeros(batch, 2, dtype=torch.int64, device="cpu")
@@ -86,12 +90,14 @@ def forward(
         job.currents = jobs.Table(currents, width, jobs.TILE, block_rows, width)
     else:
         assert input_weight is not None
-        lists, entries = space.lists(inputs, plan.rows, plan.sources), inputs.indices.numel()
-        workers = threads.workers((entries * block_steps // max(steps, 1) + block_rows) * width, width)
-        job.currents = space.block(block_rows, width)[1]
-        weight = space.table(input_weight, plan.sources, width, uses=entries)
-        scratch = space.worker_lists(inputs.offsets, max(block_rows, 1), workers)
-        sums = jobs.InputSums(workers, span, lists, weight, job.currents, scratch)
+        checked = space.lists(inputs, plan.rows, plan.sources)
+        workers = threads.workers(
+            (checked.entries * block_steps // max(steps, 1) + block_rows) * width, width
+        )
+        job.currents = space.block(block_rows, width)
+        weight = space.table(input_weight, plan.sources, width, tiled=checked.entries >= 4 * plan.sources)
+        scratch = space.worker_lists(checked, block_rows, workers)
+        sums = jobs.InputSums(workers, span, checked.lists, weight, job.currents, scratch)
 
     for start in range(0, steps if batch else 0, block_steps):
         job.span.start, job.span.stop = start, min(start + block_steps, steps)
@@ -106,8 +112,7 @@ def forward(
 
 
 def _dense_output(space: Workspace, plan: Plan, zero: bool) -> Tensor:
-    # Detached, it no longer counts as a view, which autograd would forbid changing in place.
-    output = space.empty(plan.rows * plan.units).view(plan.steps, plan.batch, plan.units).detach()
+    output = space.empty(plan.steps, plan.batch, plan.units)
     return output.zero_() if zero else output
 
 
@@ -116,14 +121,14 @@ class _Collector:
 
     def __init__(self, space: Workspace, job: jobs.ForwardSteps, plan: Plan, block_rows: int) -> None:
         self.space, self.job, self.plan = space, job, plan
-        self.counts = space.empty(block_rows, torch.int64)
-        job.staged.offsets = space.own(self.counts)
+        self.totals = array.array("q", [0]) * job.workers
+        job.totals, job.staged.offsets = space.share(self.totals), space.scratch(2 * block_rows)
         if plan.program.emits:
-            job.staged.indices = space.scratch(block_rows * plan.units, sparse=True)
-            job.staged.values = space.scratch(block_rows * plan.units, sparse=True)
-            self.offsets = space.empty(plan.rows + 1, torch.int64)
-            self.offsets.numpy()[0] = 0
+            job.staged.indices = space.scratch(block_rows * plan.units + 16 * job.workers, sparse=True)
+            job.staged.values = space.scratch(block_rows * plan.units + 16 * job.workers, sparse=True)
+            self.offsets = space.empty(plan.rows + 1, dtype=torch.int64)
             job.events.offsets = space.own(self.offsets)
+            ctypes.c_int64.from_address(self.offsets.data_ptr()).value = 0
         self.room: list[Tensor] = []
         self.used = 0
 
@@ -132,10 +137,7 @@ class _Collector:
             return
         span = self.job.span
         first, last = span.start * span.batch, span.stop * span.batch
-        counts, ends = self.counts.numpy()[: last - first], self.offsets.numpy()[first + 1 : last + 1]
-        counts[0] += self.used
-        np.add.accumulate(counts, out=ends)
-        needed = int(ends[-1])
+        needed = self.used + sum(self.totals)
         if not self.room or needed > self.room[0].numel():
             # The steps to come are expected to be a little busier than this block's.
             expected = (needed - self.used) * (self.plan.rows - last) * 5 // (4 * (last - first))
@@ -146,7 +148,7 @@ class _Collector:
     def _resize(self, entries: int) -> None:
         old, self.room = (
             self.room,
-            [self.space.empty(entries, dtype) for dtype in (torch.int32, torch.float32)],
+            [self.space.empty(entries, dtype=dtype) for dtype in (torch.int32, torch.float32)],
         )
         for source, target in zip(old, self.room, strict=False):
             target[: self.used] = source[: self.used]

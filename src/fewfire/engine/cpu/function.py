@@ -11,6 +11,7 @@ from fewfire.engine.cpu import library
 from fewfire.engine.cpu.backward import Incoming, Saved, backward
 from fewfire.engine.cpu.forward import forward
 from fewfire.engine.cpu.plan import Plan
+from fewfire.engine.cpu.workspace import Workspace
 from fewfire.events import Events, Lists, from_lists, lists
 
 
@@ -43,7 +44,10 @@ class _Layer(torch.autograd.Function):
         offsets, indices, lengths, values, input_weight, recurrent_weight, emitted, *rest = tensors
         state, params = rest[: plan.program.states], rest[plan.program.states :]
         inputs = values if offsets is None else Lists(offsets, indices, values)
-        result = forward(plan, inputs, lengths, input_weight, recurrent_weight, emitted, state, params)
+        with Workspace() as space:
+            result = forward(
+                space, plan, inputs, lengths, input_weight, recurrent_weight, emitted, state, params
+            )
         events = result.events or (None, None, None)
         if ctx is not None:
             ctx.plan = plan
@@ -63,4 +67,11 @@ class _Layer(torch.autograd.Function):
         inputs, events = (None if part[0] is None else Lists(*part) for part in (tensors[:3], tensors[3:6]))
         saved = Saved(inputs, events, *tensors[6:11], list(tensors[11:]))  # type: ignore[call-arg]
         incoming = Incoming(gradients[3], gradients[4], gradients[5 : 5 + outputs], gradients[5 + outputs :])
-        return (None, None, None, None, *backward(ctx.plan, saved, incoming, ctx.needs_input_grad[4:8]))
+        with Workspace() as space:
+            return (
+                None,
+                None,
+                None,
+                None,
+                *backward(space, ctx.plan, saved, incoming, ctx.needs_input_grad[4:8]),
+            )

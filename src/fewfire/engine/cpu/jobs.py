@@ -7,6 +7,8 @@ import ctypes
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 TILE = 64  # Columns whose sums fit in registers, and whose weights fit in one core's cache.
+DOT_LISTS = 64  # Lists whose dot products are taken together.
+QUAD_WORDS = 8  # Four indices, their list, and the place of their results.
 
 if TYPE_CHECKING:
     Floats = Ints = Longs = Function = Any
@@ -57,6 +59,19 @@ class Scratch(ctypes.Structure):
 
 
 @structure
+class DotRoom(ctypes.Structure):
+    """Room for each worker to take the dot products of DOT_LISTS lists."""
+
+    strip: int  # The columns to take at a time.
+    ahead: int  # How many rows of the table to prefetch in advance; 0 for none.
+    quads: Ints
+    sums: Floats
+    stride: int  # In quads.
+    starts: Ints
+    starts_stride: int
+
+
+@structure
 class Span(ctypes.Structure):
     """The block of steps that a kernel works on."""
 
@@ -72,6 +87,15 @@ class CellCall(ctypes.Structure):
     streams: Longs  # (address, bytes from one row or sample to the next); see `cell_code.streams`.
     scalars: Floats
     units: int
+
+
+@structure
+class Check(ctypes.Structure):
+    workers: int
+    lists: Lists
+    rows: int
+    entries: int
+    found: Longs  # From each worker: the longest list (-1 if an offset is wrong) and the largest index, unsigned.
 
 
 @structure
@@ -99,12 +123,14 @@ class ForwardSteps(ctypes.Structure):
     cell: CellCall
     currents: Table
     weight: Table  # Recurrent; null if there is none.
-    emitted: Floats  # [batch, units], carried between blocks; null if the cell emits nothing.
-    rows: Floats  # For each worker: recurrent currents, emitted values and listing bits.
+    group: int  # The samples that take the recurrent product together, a tile at a time.
+    emitted: Floats  # [batch, units], carried between blocks; null if there is no recurrence.
+    rows: Floats  # For each worker: emitted values, listing bits, and a group's recurrent currents.
     rows_stride: int
-    active: Lists  # Each sample's last non-zeros; `offsets` holds their counts.
+    active: Lists  # Each sample's last non-zeros; `offsets` holds their counts, a cache line apart.
     active_stride: int
     staged: Lists  # The block's lists, worker after worker; `offsets` holds each row's count.
+    totals: Longs  # The entries that each worker staged.
     events: Lists  # Where `collect_lists` puts them.
     cap: int  # 0 for none.
     seed: Longs
@@ -135,11 +161,10 @@ class BackwardSteps(ctypes.Structure):
     grad_input: Table  # Of the currents: one row for each of the block's.
     grad_recurrent: Table  # Likewise; often the same memory.
     weight: Table
-    chunk: int  # The columns of `weight` that fit in cache together.
+    room: DotRoom
     events: Lists  # The layer's own, with the gradients of their values; null if it emits nothing.
     grad_emitted: Floats  # [batch, units], of the last step's events; may be null.
-    pending: Floats  # For each sample: what the recurrence sends back to the entries of its next list.
-    pending_stride: int
+    pending: Floats  # [batch * units]: what the recurrence sends back to the lists of the step before.
     rows: Floats  # For each worker: a dense row of event gradients.
     rows_stride: int
 
@@ -155,12 +180,13 @@ class WeightGradient(ctypes.Structure):
 class BackwardProducts(ctypes.Structure):
     workers: int
     span: Span
+    tasks: Longs  # The number of tasks taken so far.
     accumulate: int  # 0 for the block that first writes the weight gradients.
     input: WeightGradient
     recurrent: WeightGradient
     inputs: Lists  # With room for the gradients of their values; null if those are not needed.
     weight: Table
-    chunk: int
+    room: DotRoom
 
 
 @structure
@@ -178,6 +204,7 @@ class Dropout(ctypes.Structure):
 
 # Each is called as kernel(job, worker), for every worker of the job.
 KERNELS = (
+    "check_lists",
     "pack",
     "input_sums",
     "forward_steps",

@@ -126,8 +126,8 @@ def _cell(program: Program, target: machine.Target, check: str | None) -> CellFu
         )
 
 
-def kernel(name: str) -> int:
-    return _kernels(target(), bounds.check())[name]
+def kernels() -> dict[str, int]:
+    return _kernels(target(), bounds.check())
 
 
 def cell(program: Program) -> CellFunctions:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import mmap
 import threading
 import weakref
@@ -34,14 +35,14 @@ class Pool:
         self._lent = self._requests = 0
         self._lock = threading.Lock()
 
-    def empty(self, count: int, dtype: torch.dtype, sparse: bool = False) -> Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, sparse: bool = False) -> Tensor:
         """`sparse` marks room for a worst case, of which only the touched pages should become resident."""
-        size = count * dtype.itemsize
+        size = math.prod(shape) * dtype.itemsize
         if size < _SMALL:
-            return torch.empty(count, dtype=dtype, device="cpu")
+            return torch.empty(shape, dtype=dtype, device="cpu")
         with self._lock:
             block = self._take(size, sparse)
-        array = np.frombuffer(block.memory, _DTYPES[dtype], count)
+        array = np.ndarray(shape, _DTYPES[dtype], block.memory)
         if len(block.memory) <= _IDLE_LIMIT:
             weakref.finalize(array, self._returned.append, block).atexit = False
         return torch.from_numpy(array)

@@ -1,6 +1,6 @@
 """The shared time loop and the three sparse products, in Numba. Imported only to compile them.
 
-They know no cell, call one through a pointer, and trust their arguments: `passes` checks those.
+They know no cell, call one through a pointer, and trust their arguments: `workspace` checks those.
 """
 
 import numba
@@ -11,6 +11,7 @@ from fewfire.engine.cpu.kernels import backward, dropout, forward, tables
 from fewfire.engine.cpu.kernels.language import signature_of
 
 _FUNCTIONS = (
+    tables.check_lists,
     tables.pack,
     forward.input_sums,
     forward.forward_steps,

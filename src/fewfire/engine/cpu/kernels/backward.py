@@ -1,8 +1,8 @@
 """The backward pass over one block of steps."""
 
-from fewfire.engine.cpu.jobs import TILE, BackwardProducts, BackwardSteps, Columns, WeightGradient
-from fewfire.engine.cpu.kernels.language import call_cell, helper, prefetch
-from fewfire.engine.cpu.kernels.products import dot_rows, sum_rows
+from fewfire.engine.cpu.jobs import DOT_LISTS, TILE, BackwardProducts, BackwardSteps, Columns, WeightGradient
+from fewfire.engine.cpu.kernels.language import call_cell, helper, prefetch, take_next
+from fewfire.engine.cpu.kernels.products import dot_lists, sum_rows
 from fewfire.engine.cpu.kernels.sharing import balanced_start, even_share, nonzeros, own_scratch, tile_count
 
 
@@ -54,7 +54,8 @@ def backward_steps(job: BackwardSteps, worker: int) -> None:
                     grad_input[column] = grad_recurrent[column] = 0
                 continue
             if events.offsets:
-                start, pending = events.offsets[row], job.pending + sample * job.pending_stride
+                start = events.offsets[row]
+                pending = job.pending + (first * units + start - events.offsets[step * span.batch + first])
                 indices, grads, count = (
                     events.indices + start,
                     events.values + start,
@@ -71,71 +72,65 @@ def backward_steps(job: BackwardSteps, worker: int) -> None:
                         grad_emit[indices[k]] = grads[k]
             call_cell(job.cell, row, sample, grad_input, grad_recurrent, grad_emit, grad_emit)
 
-        column = 0
-        while weight.data and step and column < weight.width:
-            stop = min(column + job.chunk, weight.width)
-            for sample in range(first, last):
-                if step < span.lengths[sample]:
-                    row, pending = (step - 1) * span.batch + sample, job.pending + sample * job.pending_stride
-                    start, count = events.offsets[row], events.offsets[row + 1] - events.offsets[row]
-                    if column == 0:
-                        for k in range(count):
-                            pending[k] = 0
-                    vector = job.grad_recurrent.data + (origin + sample) * job.grad_recurrent.row_stride
-                    dot_rows(pending, weight, column, stop, events.indices + start, count, vector)
-            column = stop
+        if weight.data and step:
+            offsets = events.offsets + (step - 1) * span.batch
+            for sample in range(first, last, DOT_LISTS):
+                vectors = job.grad_recurrent.data + (origin + sample) * job.grad_recurrent.row_stride
+                dot_lists(
+                    job.pending + (first * units - offsets[first]),
+                    weight,
+                    offsets + sample,
+                    events.indices,
+                    min(DOT_LISTS, last - sample),
+                    vectors,
+                    job.grad_recurrent.row_stride,
+                    job.room,
+                    worker,
+                )
 
 
 @helper
-def _weight_gradient(product: WeightGradient, accumulate: int, worker: int, workers: int) -> None:
+def _weight_gradient(product: WeightGradient, tile: int, part: int, parts: int, accumulate: int) -> None:
     """Each element is summed by one worker in the order of the rows, so the thread count changes no bit."""
-    columns, target = product.columns, product.grad_weight
-    if not target.data:
-        return
-    # The (tile, source) pairs are cut into one run for each worker.
-    first, last = even_share(tile_count(target.width) * workers, worker, workers)
-    for tile in range(first // workers, (last + workers - 1) // workers):
-        low = balanced_start(columns.offsets, target.rows, max(first - tile * workers, 0), workers)
-        high = balanced_start(columns.offsets, target.rows, min(last - tile * workers, workers), workers)
-        for source in range(low, high):
-            out, at = target.data + (source * target.row_stride + tile * TILE), columns.offsets[source]
-            count = columns.offsets[source + 1] - at
-            for line in range(0, TILE, 16):
-                prefetch(out + (2 * target.row_stride + line))
-            if count or not accumulate:
-                rows, values = columns.indices + at, columns.values + at
-                sum_rows(out, product.grad_currents, tile, rows, values, count, accumulate != 0)
+    columns, target, grads = product.columns, product.grad_weight, product.grad_currents
+    first = balanced_start(columns.offsets, target.rows, part, parts)
+    for source in range(first, balanced_start(columns.offsets, target.rows, part + 1, parts)):
+        out, at = target.data + (source * target.row_stride + tile * TILE), columns.offsets[source]
+        count = columns.offsets[source + 1] - at
+        for line in range(0, TILE + 1, 16):
+            prefetch(out + (2 * target.row_stride + min(line, TILE - 1)))
+        if count or not accumulate:
+            sum_rows(out, grads, tile, columns.indices + at, columns.values + at, count, accumulate != 0)
 
 
 def backward_products(job: BackwardProducts, worker: int) -> None:
-    """Both weight gradients, and the gradient of the input's entries."""
-    _weight_gradient(job.input, job.accumulate, worker, job.workers)
-    _weight_gradient(job.recurrent, job.accumulate, worker, job.workers)
+    """Both weight gradients, and then the gradient of the input's entries, as tasks for whoever is free."""
     span, inputs, grads = job.span, job.inputs, job.input.grad_currents
-    if not inputs.offsets:
-        return
-    offsets, rows = inputs.offsets + span.start * span.batch, (span.stop - span.start) * span.batch
-    first = balanced_start(offsets, rows, worker, job.workers)
-    last = balanced_start(offsets, rows, worker + 1, job.workers)
-    for entry in range(offsets[first], offsets[last]):
-        inputs.values[entry] = 0
-    column = 0
-    while column < job.weight.width:
-        stop = min(column + job.chunk, job.weight.width)
-        step, sample = span.start + first // span.batch, first % span.batch
-        for row in range(first, last):
-            if step < span.lengths[sample]:
-                at, vector = offsets[row], grads.data + row * grads.row_stride
-                dot_rows(
-                    inputs.values + at,
-                    job.weight,
-                    column,
-                    stop,
-                    inputs.indices + at,
-                    offsets[row + 1] - at,
-                    vector,
-                )
-            sample += 1
-            if sample == span.batch:
-                step, sample = step + 1, 0
-        column = stop
+    tiles = tile_count(grads.width)
+    parts = (job.workers + tiles - 1) // tiles
+    task = take_next(job.tasks)
+    while task < tiles * parts:
+        if job.input.grad_weight.data:
+            _weight_gradient(job.input, task // parts, task % parts, parts, job.accumulate)
+        if job.recurrent.grad_weight.data:
+            _weight_gradient(job.recurrent, task // parts, task % parts, parts, job.accumulate)
+        task = take_next(job.tasks)
+    rows, row = (span.stop - span.start) * span.batch, (task - tiles * parts) * DOT_LISTS
+    while inputs.offsets and row < rows:
+        offsets, vectors = (
+            inputs.offsets + (span.start * span.batch + row),
+            grads.data + row * grads.row_stride,
+        )
+        lists = min(DOT_LISTS, rows - row)
+        dot_lists(
+            inputs.values,
+            job.weight,
+            offsets,
+            inputs.indices,
+            lists,
+            vectors,
+            grads.row_stride,
+            job.room,
+            worker,
+        )
+        row = (take_next(job.tasks) - tiles * parts) * DOT_LISTS

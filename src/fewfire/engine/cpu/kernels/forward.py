@@ -2,9 +2,17 @@
 
 from fewfire.engine.cpu.jobs import TILE, Floats, ForwardSteps, InputSums, Ints, Longs
 from fewfire.engine.cpu.kernels.keys import row_keys, unit_keys
-from fewfire.engine.cpu.kernels.language import as_longs, call_cell, helper, lowest_bit
+from fewfire.engine.cpu.kernels.language import call_cell, helper, inlined
 from fewfire.engine.cpu.kernels.products import sum_rows
-from fewfire.engine.cpu.kernels.sharing import balanced_start, even_share, nonzeros, own_scratch, tile_count
+from fewfire.engine.cpu.kernels.sharing import (
+    balanced_start,
+    copy_nonzeros,
+    even_share,
+    nonzeros,
+    own_scratch,
+    tile_count,
+)
+from fewfire.engine.cpu.kernels.vectors import append_listed
 from fewfire.engine.noise import KEYS
 
 
@@ -59,78 +67,102 @@ def _apply_cap(
             emit[indices[k]] = 0
 
 
+@helper
+def _recurrent_sums(job: ForwardSteps, out: Floats, step: int, first: int, last: int) -> None:
+    active = job.active
+    for tile in range(tile_count(job.weight.width)):
+        for sample in range(first, last):
+            if step < job.span.lengths[sample]:
+                row, at = out + (sample - first) * job.rows_stride, sample * job.active_stride
+                count = active.offsets[sample * 8]
+                sum_rows(
+                    row + tile * TILE, job.weight, tile, active.indices + at, active.values + at, count, False
+                )
+
+
+@inlined
+def _first_staged(job: ForwardSteps, worker: int, first_sample: int) -> int:
+    """Where a worker's lists start. Appending writes a little past a list's end."""
+    return first_sample * (job.span.stop - job.span.start) * job.cell.units + worker * 16
+
+
 def forward_steps(job: ForwardSteps, worker: int) -> None:
     """Takes the worker's samples through the block: recurrent product, cell, and the step's list."""
-    span, units, weight, active = job.span, job.cell.units, job.weight, job.active
+    span, units, active, recurrent = job.span, job.cell.units, job.active, bool(job.weight.data)
     first, last = even_share(span.batch, worker, job.workers)
-    recurrent = job.rows + worker * job.rows_stride
-    own_emit = recurrent + tile_count(job.currents.width) * TILE
-    listed, words = as_longs(own_emit + tile_count(units) * TILE), tile_count(units)
-    listed[words - 1] = 0
-    staged = first * (span.stop - span.start) * units
+    emit = job.rows + worker * (job.group + 2) * job.rows_stride
+    listed, sums = emit + job.rows_stride, emit + 2 * job.rows_stride
+    staged = _first_staged(job, worker, first)
 
-    if weight.data:
-        for sample in range(first, last):
-            at = start = sample * job.active_stride
-            for unit in range(units):
-                active.indices[at], active.values[at] = unit, job.emitted[sample * units + unit]
-                at += active.values[at] != 0
-            active.offsets[sample * 8] = at - start
+    for sample in range(first, last if recurrent else first):
+        at = start = sample * job.active_stride
+        for unit in range(units):
+            value = job.emitted[sample * units + unit]
+            active.indices[at], active.values[at] = unit, value
+            at += value != 0
+        active.offsets[sample * 8] = at - start
 
     for step in range(span.start, span.stop):
+        member = job.group
         for sample in range(first, last):
+            member += 1
+            if member >= job.group:
+                member = 0
+                if recurrent:
+                    _recurrent_sums(job, sums, step, sample, min(sample + job.group, last))
             row, length = (step - span.start) * span.batch + sample, span.lengths[sample]
             job.staged.offsets[row] = 0
             if step >= length:
                 continue
-            sources, sizes = (
-                active.indices + sample * job.active_stride,
-                active.values + sample * job.active_stride,
-            )
-            emit = own_emit
-            if weight.data:
-                count = active.offsets[sample * 8]
-                for tile in range(tile_count(weight.width)):
-                    sum_rows(recurrent + tile * TILE, weight, tile, sources, sizes, count, False)
-                if step + 1 == min(length, span.stop):
-                    emit = job.emitted + sample * units
             currents = job.currents.data + row * job.currents.row_stride
-            call_cell(job.cell, step * span.batch + sample, sample, currents, recurrent, emit, listed)
+            call_cell(
+                job.cell,
+                step * span.batch + sample,
+                sample,
+                currents,
+                sums + member * job.rows_stride,
+                emit,
+                listed,
+            )
             if not job.staged.indices:
                 continue
 
             indices, values, count = job.staged.indices + staged, job.staged.values + staged, 0
-            for word in range(words):
-                bits = listed[word]
-                while bits:
-                    unit = word * 64 + lowest_bit(bits)
-                    indices[count], values[count] = unit, emit[unit]
-                    count += 1
-                    bits &= bits - 1
+            for unit in range(0, units, 8):
+                count += append_listed(indices + count, values + count, emit, unit, listed)
             if 0 < job.cap < count:
                 _apply_cap(job, sample, step, indices, values, count, emit, job.keys + worker * units)
                 count = job.cap
             job.staged.offsets[row] = count
             staged += count
-            if weight.data:
-                at = 0
-                for k in range(count):
-                    value = values[k]
-                    sources[at], sizes[at] = indices[k], value
-                    at += value != 0
-                active.offsets[sample * 8] = at
+            if recurrent:
+                at = sample * job.active_stride
+                active.offsets[sample * 8] = copy_nonzeros(
+                    active.indices + at, active.values + at, indices, values, count
+                )
+                if step + 1 == min(length, span.stop):
+                    for unit in range(units):
+                        job.emitted[sample * units + unit] = emit[unit]
+    job.totals[worker] = staged - _first_staged(job, worker, first)
 
 
 def collect_lists(job: ForwardSteps, worker: int) -> None:
-    """Moves the block's lists to their places, now that their offsets are known."""
+    """Moves the block's lists to their places, now that all their lengths are known."""
     span, events = job.span, job.events
     first, last = even_share(span.batch, worker, job.workers)
-    staged = first * (span.stop - span.start) * job.cell.units
+    staged, end = _first_staged(job, worker, first), events.offsets[span.start * span.batch]
     for step in range(span.start, span.stop):
-        start = events.offsets[step * span.batch + first]
-        count = events.offsets[step * span.batch + last] - start
-        for k in range(count):
+        counts = job.staged.offsets + (step - span.start) * span.batch
+        for sample in range(first):
+            end += counts[sample]
+        start = end
+        for sample in range(first, last):
+            end += counts[sample]
+            events.offsets[step * span.batch + sample + 1] = end
+        for k in range(end - start):
             events.indices[start + k] = job.staged.indices[staged + k]
-        for k in range(count):
+        for k in range(end - start):
             events.values[start + k] = job.staged.values[staged + k]
-        staged += count
+        staged += end - start
+        for sample in range(last, span.batch):
+            end += counts[sample]

@@ -128,13 +128,13 @@ def _is_set(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 @intrinsic
-def as_longs(_: Any, pointer: Any) -> Any:
-    return Pointer(types.int64)(pointer), lambda context, builder, signature, args: args[0]
+def take_next(_: Any, counter: Any) -> Any:
+    """Counts up atomically, and returns the number before."""
 
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", builder.bitcast(args[0], I64.as_pointer()), I64(1), "monotonic")
 
-@intrinsic
-def lowest_bit(_: Any, bits: Any) -> Any:
-    return types.int64(types.int64), lambda c, builder, s, args: builder.cttz(args[0], ir.IntType(1)(1))
+    return types.int64(counter), code
 
 
 @intrinsic

@@ -1,7 +1,7 @@
 """The two loops in which nearly all the time goes: sums of listed rows, and dot products with them."""
 
-from fewfire.engine.cpu.jobs import TILE, Floats, Ints, Table
-from fewfire.engine.cpu.kernels.language import inlined
+from fewfire.engine.cpu.jobs import QUAD_WORDS, TILE, DotRoom, Floats, Ints, Longs, Table
+from fewfire.engine.cpu.kernels.language import helper, inlined, prefetch
 from fewfire.engine.cpu.kernels.vectors import fma, load, load_first, store, store_first, totals, zeros
 
 
@@ -25,34 +25,85 @@ def sum_rows(
         store_first(out + column, part + load_first(out + column, 32, left) if add else part, left)
 
 
-@inlined
-def dot_rows(
-    out: Floats, table: Table, start: int, stop: int, indices: Ints, count: int, vector: Floats
+@helper
+def _sort_quads(quads: Ints, starts: Ints, offsets: Longs, indices: Ints, lists: int, sources: int) -> int:
+    """Cuts lists into runs of four entries, ordered by where in the table they lie. Returns their number.
+
+    A short last run repeats its last entry, which is cheaper than a branch.
+    """
+    for band in range((sources >> 4) + 2):
+        starts[band] = 0
+    for row in range(lists):
+        end = offsets[row + 1] - 1
+        for entry in range(offsets[row], end + 1, 4):
+            starts[(indices[min(entry + 1, end)] >> 4) + 1] += 1
+    for band in range((sources >> 4) + 1):
+        starts[band + 1] += starts[band]
+    number = 0
+    for row in range(lists):
+        end = offsets[row + 1] - 1
+        for entry in range(offsets[row], end + 1, 4):
+            band = indices[min(entry + 1, end)] >> 4
+            quad = quads + starts[band] * QUAD_WORDS
+            starts[band] += 1
+            for k in range(4):
+                quad[k] = indices[min(entry + k, end)]
+            quad[4], quad[5] = row, number
+            number += 4
+    return starts[sources >> 4]
+
+
+@helper
+def dot_lists(
+    out: Floats,
+    table: Table,
+    offsets: Longs,
+    indices: Ints,
+    lists: int,
+    vectors: Floats,
+    stride: int,
+    room: DotRoom,
+    worker: int,
 ) -> None:
-    """out[k] += table[indices[k]] . vector, over the columns from `start`, a tile's first, to `stop`."""
-    data, stride, tile_stride = (
-        table.data + start // TILE * table.tile_stride,
-        table.row_stride,
-        table.tile_stride,
-    )
-    whole = stop & -TILE
-    for k0 in range(0, count, 4):
-        # A short last group repeats its last entry, which is cheaper than a branch.
-        k1, k2, k3 = min(k0 + 1, count - 1), min(k0 + 2, count - 1), min(k0 + 3, count - 1)
-        r0, r1 = data + indices[k0] * stride, data + indices[k1] * stride
-        r2, r3 = data + indices[k2] * stride, data + indices[k3] * stride
-        s0 = s1 = s2 = s3 = zeros(16)
-        tile = 0
-        for column in range(start, whole, TILE):
-            for c in range(0, TILE, 16):
-                v, at = load(vector + (column + c), 16), tile + c
-                s0, s1 = fma(v, load(r0 + at, 16), s0), fma(v, load(r1 + at, 16), s1)
-                s2, s3 = fma(v, load(r2 + at, 16), s2), fma(v, load(r3 + at, 16), s3)
-            tile += tile_stride
-        for c in range(0, stop - whole, 16):
-            left, at = stop - whole - c, tile + c
-            v = load_first(vector + (whole + c), 16, left)
-            s0, s1 = fma(v, load_first(r0 + at, 16, left), s0), fma(v, load_first(r1 + at, 16, left), s1)
-            s2, s3 = fma(v, load_first(r2 + at, 16, left), s2), fma(v, load_first(r3 + at, 16, left), s3)
-        d0, d1, d2, d3 = totals(s0, s1, s2, s3)
-        out[k0], out[k1], out[k2], out[k3] = out[k0] + d0, out[k1] + d1, out[k2] + d2, out[k3] + d3
+    """out[entry] = table[indices[entry]] . its list's vector, for up to DOT_LISTS lists.
+
+    The lists walk down a strip of the table together, so a piece that one has brought into the first-level
+    cache serves the others too.
+    """
+    quads, sums = room.quads + worker * room.stride * QUAD_WORDS, room.sums + worker * room.stride * 4
+    count = _sort_quads(quads, room.starts + worker * room.starts_stride, offsets, indices, lists, table.rows)
+    start, row_stride, tile_stride = 0, table.row_stride, table.tile_stride
+    while start < table.width:
+        stop = min(start + room.strip, table.width)
+        data, whole = table.data + start // TILE * tile_stride, stop & -TILE
+        for q in range(count):
+            quad = quads + q * QUAD_WORDS
+            r0, r1 = data + quad[0] * row_stride, data + quad[1] * row_stride
+            r2, r3 = data + quad[2] * row_stride, data + quad[3] * row_stride
+            vector, tile = vectors + quad[4] * stride, 0
+            s0 = s1 = s2 = s3 = zeros(16)
+            for column in range(start, whole, TILE):
+                if room.ahead:
+                    for c in range(0, TILE, 16):
+                        prefetch(r1 + (room.ahead * row_stride + tile + c))
+                for c in range(0, TILE, 16):
+                    v, at = load(vector + (column + c), 16), tile + c
+                    s0, s1 = fma(v, load(r0 + at, 16), s0), fma(v, load(r1 + at, 16), s1)
+                    s2, s3 = fma(v, load(r2 + at, 16), s2), fma(v, load(r3 + at, 16), s3)
+                tile += tile_stride
+            for c in range(0, stop - whole, 16):
+                left, at = stop - whole - c, tile + c
+                v = load_first(vector + (whole + c), 16, left)
+                s0, s1 = fma(v, load_first(r0 + at, 16, left), s0), fma(v, load_first(r1 + at, 16, left), s1)
+                s2, s3 = fma(v, load_first(r2 + at, 16, left), s2), fma(v, load_first(r3 + at, 16, left), s3)
+            four = totals(s0, s1, s2, s3)
+            store(sums + quad[5], four + load(sums + quad[5], 4) if start else four)
+        start = stop
+    for row in range(lists):
+        first, entries = offsets[row], offsets[row + 1] - offsets[row]
+        for k in range(0, entries, 16):  # What runs past a list's end is overwritten by the next.
+            if first + k + 16 <= offsets[lists]:
+                store(out + (first + k), load(sums + k, 16))
+            else:
+                store_first(out + (first + k), load(sums + k, 16), entries - k)
+        sums = sums + (entries + 3 & -4)

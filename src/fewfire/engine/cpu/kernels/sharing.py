@@ -1,7 +1,8 @@
 """Splitting work among workers, and picking out the entries that a product needs."""
 
 from fewfire.engine.cpu.jobs import TILE, Floats, Ints, Lists, Longs, Scratch, Span
-from fewfire.engine.cpu.kernels.language import helper, inlined
+from fewfire.engine.cpu.kernels.language import helper, inlined, prefetch
+from fewfire.engine.cpu.kernels.vectors import append_nonzeros
 
 
 @inlined
@@ -34,6 +35,19 @@ def own_scratch(scratch: Scratch, worker: int) -> tuple[Longs, Ints, Floats]:
     return lists.offsets + worker * scratch.rows, lists.indices + first, lists.values + first
 
 
+@inlined
+def copy_nonzeros(
+    indices: Ints, values: Floats, source_indices: Ints, source_values: Floats, entries: int
+) -> int:
+    """Needs room for eight entries more than it copies."""
+    count = 0
+    for k in range(0, entries, 8):
+        count += append_nonzeros(
+            indices + count, values + count, source_indices + k, source_values + k, entries - k
+        )
+    return count
+
+
 @helper
 def nonzeros(
     events: Lists, span: Span, first: int, last: int, delay: int, scratch: Scratch, worker: int
@@ -45,10 +59,13 @@ def nonzeros(
     for row in range(first, last):
         if delay <= step < span.lengths[sample]:
             source = row - delay * span.batch
-            for entry in range(events.offsets[source], events.offsets[source + 1]):
-                value = events.values[entry]
-                indices[count], values[count] = events.indices[entry], value
-                count += value != 0
+            start, stop = events.offsets[source], events.offsets[source + 1]
+            for line in range(0, 48, 16):  # Lists are too short for the processor to see the stream in them.
+                prefetch(events.indices + (stop + 256 + line))
+                prefetch(events.values + (stop + 256 + line))
+            count += copy_nonzeros(
+                indices + count, values + count, events.indices + start, events.values + start, stop - start
+            )
         offsets[row - first + 1] = count
         sample += 1
         if sample == span.batch:

@@ -1,8 +1,23 @@
-"""Copies a matrix into tiles."""
+"""Takes data in: checks lists, and copies matrices into tiles."""
 
-from fewfire.engine.cpu.jobs import TILE, Pack
+import numpy as np
+
+from fewfire.engine.cpu.jobs import TILE, Check, Pack
 from fewfire.engine.cpu.kernels.sharing import even_share, tile_count
 from fewfire.engine.cpu.kernels.vectors import load, store, transpose8
+
+
+def check_lists(job: Check, worker: int) -> None:
+    offsets, indices, longest, largest = job.lists.offsets, job.lists.indices, 0, np.uint32(0)
+    valid = offsets[0] == 0 and offsets[job.rows] == job.entries
+    first, last = even_share(job.rows, worker, job.workers)
+    for row in range(first, last):
+        valid &= offsets[row] <= offsets[row + 1]
+        longest = max(longest, offsets[row + 1] - offsets[row])
+    first, last = even_share(job.entries, worker, job.workers)
+    for entry in range(first, last):
+        largest = max(largest, np.uint32(indices[entry]))
+    job.found[2 * worker], job.found[2 * worker + 1] = longest if valid else -1, largest
 
 
 def pack(job: Pack, worker: int) -> None:

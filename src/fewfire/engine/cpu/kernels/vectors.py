@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import intrinsic, models, register_model
 
 from fewfire.engine.cpu import ir_tools
-from fewfire.engine.cpu.ir_tools import F32, I32, I64, shuffle
+from fewfire.engine.cpu.ir_tools import F32, I8, I32, I64, shuffle
 from fewfire.engine.cpu.kernels.language import operation
 
 
@@ -86,7 +86,7 @@ def _exchange(builder: Any, a: Any, b: Any, distance: int) -> tuple[Any, Any]:
 
 @intrinsic
 def totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """The sums of four vectors, which together cost little more than one."""
+    """A vector of the sums of four vectors, which together cost little more than one."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def fold(vector: Any, lanes: int) -> Any:
@@ -99,11 +99,9 @@ def totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
             return builder.fadd(*_exchange(builder, x, y, distance))
 
         p, q, r, s = (fold(vector, 8) for vector in args)
-        four = fold(merge(merge(p, r, 2), merge(q, s, 2), 1), 4)
-        sums = [builder.extract_element(four, I32(k)) for k in range(4)]
-        return context.make_tuple(builder, signature.return_type, sums)
+        return fold(merge(merge(p, r, 2), merge(q, s, 2), 1), 4)
 
-    return types.UniTuple(types.float32, 4)(a, b, c, d), code
+    return Vector(4)(a, b, c, d), code
 
 
 @intrinsic
@@ -122,3 +120,54 @@ def transpose8(_: Any, target: Any, target_stride: Any, source: Any, source_stri
             ir_tools.store(builder, row(args[0], args[1], k), vector)
 
     return types.none(target, types.int64, source, types.int64), code
+
+
+def _compress(builder: Any, indices_out: Any, values_out: Any, indices: Any, values: Any, bits: Any) -> Any:
+    """Stores eight lanes with those that `bits` selects first, and returns how many it selects."""
+    orders = builder.module.globals.get("fewfire_lane_orders")
+    if orders is None:
+        table = bytearray(lane for k in range(256) for lane in sorted(range(8), key=lambda i: not k >> i & 1))
+        orders = ir.GlobalVariable(builder.module, ir.ArrayType(I8, len(table)), "fewfire_lane_orders")
+        orders.initializer, orders.global_constant = orders.value_type(table), True
+        orders.linkage = "linkonce_odr"
+    row = builder.gep(orders, [I64(0), builder.mul(builder.zext(bits, I64), I64(8))])
+    narrow = builder.load(builder.bitcast(row, ir.VectorType(I8, 8).as_pointer()), align=1)
+    order = builder.zext(narrow, ir.VectorType(I32, 8))
+    for out, vector in [(indices_out, indices), (values_out, values)]:
+        moved = vector
+        for k in range(8):  # LLVM makes one permutation of this, where the processor has one.
+            lane = builder.extract_element(vector, builder.extract_element(order, I32(k)))
+            moved = builder.insert_element(moved, lane, I32(k))
+        ir_tools.store(builder, out, moved)
+    return builder.zext(builder.ctpop(bits), I64)
+
+
+@intrinsic
+def append_listed(_: Any, indices: Any, values: Any, row: Any, unit: Any, listed: Any) -> Any:
+    """Appends those of eight units of a dense row whose bits are set. Writes up to eight entries."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = ir_tools.splat(builder, builder.trunc(args[3], I32), 8)
+        units = builder.add(first, first.type(list(range(8))))
+        dense = ir_tools.load(
+            builder, builder.gep(args[2], [builder.shl(args[3], I64(2))]), ir.VectorType(F32, 8)
+        )
+        bits = ir_tools.load(builder, builder.gep(args[4], [builder.lshr(args[3], I64(3))]), I8)
+        return _compress(builder, args[0], args[1], units, dense, bits)
+
+    return types.int64(indices, values, row, types.int64, listed), code
+
+
+@intrinsic
+def append_nonzeros(
+    _: Any, indices: Any, values: Any, source_indices: Any, source_values: Any, left: Any
+) -> Any:
+    """Appends the non-zeros among the next eight entries, of which `left` exist. Writes up to eight."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        mask, floats = ir_tools.first_lanes(builder, args[4], 8), ir.VectorType(F32, 8)
+        units, numbers = (ir_tools.load(builder, source, floats, mask) for source in args[2:4])
+        bits = builder.bitcast(builder.fcmp_unordered("!=", numbers, floats(None)), I8)
+        return _compress(builder, args[0], args[1], units, numbers, bits)
+
+    return types.int64(indices, values, source_indices, source_values, types.int64), code
