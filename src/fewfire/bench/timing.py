@@ -4,9 +4,11 @@ import contextlib
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 
 class Timing(NamedTuple):
@@ -22,20 +24,33 @@ class Timing(NamedTuple):
 
 
 def measure(
-    step: Callable[[], object], seconds: float = 1.0, least_runs: int = 5, warm_up: int = 2
-) -> Timing:
-    for _ in range(warm_up):
+    steps: Mapping[str, Callable[[], object]], rounds: int = 5, seconds: float = 0.15
+) -> dict[str, Timing]:
+    """Contenders take turns of about `seconds`, so that a busy spell of the machine falls on all of them."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for step in steps.values():
         step()
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(times) < least_runs or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        step()
-        times.append(1e3 * (time.perf_counter() - start))
-    return Timing(statistics.median(times), min(times), max(times), len(times))
+    for _ in range(rounds):
+        for name, step in steps.items():
+            end = deadline = time.perf_counter() + seconds
+            while end <= deadline:
+                start = time.perf_counter()
+                step()
+                end = time.perf_counter()
+                times[name].append(1e3 * (end - start))
+    return {name: Timing(statistics.median(ms), min(ms), max(ms), len(ms)) for name, ms in times.items()}
 
 
-def processor() -> str:
+def machine() -> dict[str, Any]:
+    return {
+        "processor": f"{_processor()} ({torch.backends.cpu.get_cpu_capability()})",
+        "threads": torch.get_num_threads(),
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+    }
+
+
+def _processor() -> str:
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):

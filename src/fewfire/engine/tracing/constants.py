@@ -21,23 +21,27 @@ class Constants(NamedTuple):
 def split_constants(constants: Mapping[str, Any]) -> Constants:
     scalars: list[float] = []
     params: list[Tensor] = []
+    return Constants(_describe(constants, scalars, params), scalars, params)
 
-    def describe(name: str, value: Any) -> tuple[str, str, Any]:
+
+def _describe(constants: Mapping[str, Any], scalars: list[float], params: list[Tensor]) -> Signature:
+    signature: list[tuple[str, str, Any]] = []
+    for name, value in constants.items():
         if is_number(value):
+            signature.append((name, "scalar", len(scalars)))
             scalars.append(value)
-            return name, "scalar", len(scalars) - 1
-        if isinstance(value, Tensor):
+        elif isinstance(value, Tensor):
+            signature.append((name, "param", (len(params), value.requires_grad and torch.is_grad_enabled())))
             params.append(value)
-            return name, "param", (len(params) - 1, value.requires_grad and torch.is_grad_enabled())
-        if isinstance(value, Surrogate):
-            return name, "surrogate", (type(value), tuple(describe(*field) for field in vars(value).items()))
-        if not isinstance(value, Hashable):
+        elif isinstance(value, Surrogate):
+            signature.append((name, "surrogate", (type(value), _describe(vars(value), scalars, params))))
+        elif isinstance(value, Hashable):
+            signature.append((name, "setting", value))
+        else:
             raise TypeError(
                 f"expected the constant {name} to be a number, a tensor or hashable, got {value!r}"
             )
-        return name, "setting", value
-
-    return Constants(tuple(describe(*item) for item in constants.items()), scalars, params)
+    return tuple(signature)
 
 
 def rebuild(
