@@ -1,6 +1,7 @@
 """fewfire train"""
 
 import argparse
+import os
 from typing import Any
 
 from fewfire.cli import _runs
@@ -15,6 +16,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--out", metavar="RUN", help="the run's folder (default: a new one under runs/)")
     _runs.add_changes(parser)
     parser.add_argument("--device", help="a torch device (default: the recipe's)")
+    parser.add_argument("--workers", type=int, metavar="N", help="train on N local processes")
     parser.add_argument("--resume", action="store_true", help="continue the run from its last save")
     parser.set_defaults(run=_train)
 
@@ -22,7 +24,8 @@ def register(commands: Any) -> None:
 def _train(arguments: argparse.Namespace) -> None:
     from fewfire.training import train
 
-    changes = _runs.changes(arguments, path=arguments.data, epochs=arguments.epochs, device=arguments.device)
-    _runs.summarize(
-        train(arguments.recipe, arguments.out, changes=changes, resume=arguments.resume, log=_runs.say)
-    )
+    options = {name: getattr(arguments, name) for name in ("epochs", "device", "workers")}
+    changes = _runs.changes(arguments, path=arguments.data, **options)
+    run = train(arguments.recipe, arguments.out, changes=changes, resume=arguments.resume, log=_runs.say)
+    if run.recipe.parallel.workers == 1 or os.environ.get("RANK", "0") == "0":  # Once under torchrun.
+        _runs.summarize(run)

@@ -49,6 +49,11 @@ def train(
     named = {full_key(key): value for key, value in (changes or {}).items()}
     if isinstance(named.get("data.path"), str | os.PathLike):
         named["data.path"] = recipe.replace({"data.path": named["data.path"]}).path
+    from fewfire.training import parallel  # It runs this module's loop.
+
+    spread = parallel.settings_of(recipe, named, folder, resume)
+    if spread.workers > 1 or spread.mode == "pipeline":
+        return parallel.train(recipe, named, folder, resume, log, spread)
     run = fit(recipe, named, folder, resume, log, Trainer)
     assert run is not None
     return run

@@ -18,6 +18,7 @@ from fewfire.training._recipe import Recipe
 from fewfire.training._storage import Tensors
 
 _MAY_CHANGE = {"data.path", "train.epochs", "train.device", "train.backend", "train.memory"}
+_MAY_CHANGE |= {"parallel.workers", "parallel.timeout"}
 _FITTED = {"data.classes", "data.mean", "data.deviation"}
 
 
@@ -90,5 +91,6 @@ def _merit(entry: Mapping[str, Any]) -> tuple[float, float]:
 
 
 def _flat(recipe: Recipe) -> dict[str, Any]:
-    values = recipe.to_dict()
-    return {f"{name}.{key}": v for name in ("data", "model", "train") for key, v in values[name].items()}
+    values = recipe.to_dict() | {"parallel": dataclasses.asdict(recipe.parallel)}
+    sections = ("data", "model", "train", "parallel")
+    return {f"{name}.{key}": v for name in sections for key, v in values[name].items()}

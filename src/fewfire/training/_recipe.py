@@ -13,7 +13,14 @@ from typing import Any
 from fewfire.data import Settings
 from fewfire.data._settings import suggest
 from fewfire.training import _toml
-from fewfire.training._settings import DELTA, ModelSettings, TrainSettings, applies, describe
+from fewfire.training._settings import (
+    DELTA,
+    ModelSettings,
+    ParallelSettings,
+    TrainSettings,
+    applies,
+    describe,
+)
 from fewfire.training._storage import write_atomically
 
 VERSION = 1
@@ -25,6 +32,7 @@ _KEYS = {
     "train": tuple(TrainSettings.__dataclass_fields__),
     "model": tuple(ModelSettings.__dataclass_fields__),
     "data": ("path", *Settings.__dataclass_fields__),
+    "parallel": tuple(ParallelSettings.__dataclass_fields__),
 }
 
 
@@ -36,6 +44,7 @@ class Recipe:
     model: ModelSettings
     train: TrainSettings
     path: str = ""
+    parallel: ParallelSettings = dataclasses.field(default_factory=ParallelSettings)
 
     @staticmethod
     def read(source: str | os.PathLike[str]) -> Recipe:
@@ -71,7 +80,8 @@ class Recipe:
             warnings.warn(f"the cell {cell!r} has no use for {names}", stacklevel=2)
         for section, key in idle:
             del sections[section][key]
-        return Recipe(Settings.of(**data), ModelSettings(**model), TrainSettings(**sections["train"]), path)
+        train, parallel = TrainSettings(**sections["train"]), ParallelSettings(**sections["parallel"])
+        return Recipe(Settings.of(**data), ModelSettings(**model), train, path, parallel)
 
     def replace(self, changes: Mapping[str, Any]) -> Recipe:
         """A copy with changes such as `{"model.cell": "egru", "epochs": 5}`."""
@@ -86,14 +96,17 @@ class Recipe:
             section, key = name.split(".")
             if key == "path" and isinstance(value, str | os.PathLike) and value:
                 value = os.path.abspath(os.path.expanduser(value))
-            values[section][key] = value
+            values.setdefault(section, {})[key] = value
         return Recipe.from_dict(values)
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting that applies, such that `Recipe.from_dict(r.to_dict()) == r`."""
         data = {"source": self.data.source} | ({"path": self.path} if self.path else {})
         values = {"version": VERSION, "data": data | self.data.to_dict()}
-        for name, section in [("model", self.model), ("train", self.train)]:
+        sections: dict[str, Any] = {"model": self.model, "train": self.train}
+        if self.parallel != ParallelSettings():
+            sections["parallel"] = self.parallel
+        for name, section in sections.items():
             listed = {key: getattr(section, key) for key in describe(type(section), self.model.cell)}
             values[name] = {key: list(v) if isinstance(v, tuple) else v for key, v in listed.items()}
         return values
@@ -104,6 +117,7 @@ class Recipe:
             "data": {"path": "the data's folder or list, relative to this file", **self.data.describe()},
             "model": describe(ModelSettings, self.model.cell),
             "train": describe(TrainSettings, self.model.cell),
+            "parallel": describe(ParallelSettings, self.model.cell),
         }
         return _toml.write(self.to_dict(), comments)
 

@@ -1,4 +1,4 @@
-"""The [model] and [train] sections of a recipe: each key's default, meaning and range."""
+"""The [model], [train] and [parallel] sections of a recipe: each key's default, meaning and range."""
 
 import dataclasses
 import numbers
@@ -14,6 +14,8 @@ FIRING = (*SPIKING, "egru")
 DELTA = ("delta-lstm", "delta-gru", "delta-rnn")
 CELLS = (*FIRING, *DELTA, "lstm", "gru")
 SURROGATES = ("default", "boxcar", "triangle", "superspike", "atan", "sigmoid")
+MODES = ("data", "pipeline", "shard")
+PREDICTIONS = ("weights", "velocity", "none")
 MAX_LIST = 64
 
 
@@ -90,6 +92,22 @@ class TrainSettings:
             parse_size(self.memory)
         except ValueError as error:
             raise ValueError(f"train.memory: {error}") from None
+
+
+@dataclass(frozen=True)
+class ParallelSettings:
+    workers: int = _key(1, "processes to train on; under torchrun, as many as it starts", (1, 2**16))
+    mode: str = _key("data", "split the batch (data), layers (pipeline) or neurons (shard)", MODES)
+    timeout: float = _key(300.0, "seconds that one worker may keep another waiting", (1.0, 1e7))
+    stages: tuple[int, ...] = _key((), "pipeline: the layers in each stage; [] to measure", (1, 2**16))
+    compensate: bool = _key(True, "pipeline with sgd: Spike Compensation")
+    predict: str = _key("weights", "pipeline with sgd: weights, velocity or none", PREDICTIONS)
+    stash: bool = _key(False, "pipeline: backward passes read the forward pass's weights")
+    accumulate: int = _key(0, "pipeline: fill and drain, this many batches an update; 0 not to", (0, 2**20))
+    simulate: bool = _key(False, "pipeline: run all the stages in one process")
+
+    def __post_init__(self) -> None:
+        _check(self, "parallel")
 
 
 def applies(section: Any, key: str, cell: str) -> bool:

@@ -1,0 +1,257 @@
+"""The three ways to spread a recipe's updates over ranks."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from fewfire import distributed, nn
+from fewfire.cells.options import ACTIVITY
+from fewfire.data import Batch
+from fewfire.distributed._channel import Peers
+from fewfire.nn.activity import _tracked
+from fewfire.optim import DelayedSGD
+from fewfire.training import _health
+from fewfire.training._recipe import Recipe
+from fewfire.training._storage import Tensors
+from fewfire.training._trainer import Totals, Trainer, build_optimizer
+
+_STAGES = "stages"  # The key, in a pipeline's saved state, of the stages' sizes.
+
+
+class _Rank(Trainer):
+    @staticmethod
+    def leads() -> bool:
+        return dist.get_rank() == 0
+
+
+class DataTrainer(_Rank):
+    """Each rank takes a share of every batch. The update is that of one process."""
+
+    def __init__(self, recipe: Recipe, model: nn.Sequential) -> None:
+        super().__init__(recipe, model)
+        self._peers = Peers()
+        self.network = DistributedDataParallel(self.network, gradient_as_bucket_view=True)
+
+    def share(self, indices: Sequence[int]) -> Sequence[int]:
+        return indices[self._peers.rank :: self._peers.size] or indices[:1]
+
+    def step(self, batch: Batch, indices: Sequence[int], learning_rate: float) -> None:
+        rank, ranks = self._peers.rank, self._peers.size
+        counts = rank < len(indices)  # A rank that a small batch leaves idle repeats a sample, for nothing.
+        torch.manual_seed(int(torch.randint(2**31, ())) + rank)  # Or all ranks would drop the same units.
+        self.optimizer.zero_grad()
+        logits, state = self.network(batch.x, lengths=batch.lengths)
+        loss = self.loss(logits, batch.labels, indices)
+        penalty = self._whole_penalty(state, int(batch.lengths.sum()), counts)
+        # DistributedDataParallel takes the mean over ranks, where the sum of the shares is wanted.
+        (ranks * (counts * len(batch.labels) / len(indices) * loss + penalty)).backward()
+        if counts:
+            self.count(loss + penalty, logits, batch.labels)
+        self.update(batch, learning_rate)
+
+    def drain(self) -> Totals:
+        return Totals(*map(sum, zip(*self._peers.gather(tuple(super().drain())), strict=True)))  # type: ignore[arg-type]
+
+    def _whole_penalty(self, state: Any, steps: int, counts: bool) -> Tensor | float:
+        """The whole batch's penalty, with a gradient for this rank's samples."""
+        if not (self.recipe.train.rate_penalty or self.recipe.train.delta_penalty):
+            return 0.0
+        is_rate = bool(self.recipe.train.rate_penalty)
+        # A rate penalty is not a mean over samples, so it needs each neuron's total over the whole batch.
+        own = (
+            [layer[ACTIVITY].sum(0) for layer in _tracked(state)]
+            if is_rate
+            else [steps * self.penalty(state)]
+        )
+        sums = [counts * torch.as_tensor(each) for each in own]
+        every_steps, every_sums = zip(
+            *self._peers.gather((counts * steps, [s.detach() for s in sums])), strict=True
+        )
+        totals = [
+            sum(part.to(local.device) for part in parts) + (local - local.detach())
+            for local, *parts in zip(sums, *every_sums, strict=True)
+        ]
+        if not is_rate:
+            return totals[0] / max(sum(every_steps), 1)
+        step = torch.tensor([sum(every_steps)], device=totals[0].device)
+        return self.penalty([{ACTIVITY: total[None], "step": step} for total in totals])
+
+
+class ShardTrainer(_Rank):
+    """Each rank trains its part of every hidden layer. `model` is brought up to date after each epoch."""
+
+    def __init__(self, recipe: Recipe, model: nn.Sequential) -> None:
+        if recipe.train.memory:
+            raise ValueError('train.memory does not combine with parallel.mode = "shard"')
+        super().__init__(recipe, model)
+        self.network = self._sharded = distributed.shard(model)
+        self.optimizer = build_optimizer(self._sharded.parameters(), recipe.train)
+        self._shards = {n: m for n, m in self._sharded.named_children() if isinstance(m, distributed.Sharded)}
+
+    def step(self, batch: Batch, indices: Sequence[int], learning_rate: float) -> None:
+        self._sharded.train()
+        for name, shard in self._shards.items():  # The loop anneals the whole layer's surrogate.
+            shard.layer.surrogate = self.model.get_submodule(name).surrogate
+        super().step(batch, indices, learning_rate)
+
+    def update(self, batch: Batch, learning_rate: float) -> None:
+        norm = distributed.gradient_norm(self._sharded)
+        if not math.isfinite(self.totals.loss + norm.item()):  # On every rank at once.
+            self._collect()
+            what = "gradient" if math.isfinite(self.totals.loss) else "loss"
+            raise FloatingPointError(f"the {what} is not finite: {_health.blame(self.model, batch)}")
+        if 0 < self.recipe.train.clip < norm:
+            torch.nn.utils.clip_grads_with_norm_(self._sharded.parameters(), self.recipe.train.clip, norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.optimizer.step()
+
+    def drain(self) -> Totals:
+        self._collect()
+        return super().drain()
+
+    def state(self) -> Tensors:
+        """As one process would save it, so that a run can resume on any number of ranks."""
+        tensors = {}
+        for name, _ in self.model.named_parameters():
+            shard, parameter = self._find(name)
+            for key, value in sorted(self.optimizer.state.get(parameter, {}).items()):
+                tensors[f"{name}/{key}"] = value if shard is None else shard.whole(value)
+        return tensors
+
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, value in tensors.items():
+            owner, key = name.split("/")
+            shard, parameter = self._find(owner)
+            own = value if shard is None else shard.own(value)
+            self.optimizer.state[parameter][key] = own.to(parameter.device).contiguous()
+
+    def _find(self, name: str) -> tuple[distributed.Sharded | None, Tensor]:
+        layer, inner = name.split(".", 1)
+        if (shard := self._shards.get(layer)) is None:
+            return None, self.model.get_parameter(name)
+        return shard, shard.layer.get_parameter(inner)
+
+    def _collect(self) -> None:
+        self.model.load_state_dict(distributed.unshard(self._sharded).state_dict())
+
+
+class PipelineTrainer(_Rank):
+    """Each rank is a stage, and each batch a micro-batch. The pipeline drains at the end of every epoch."""
+
+    simulate = False
+
+    def __init__(self, recipe: Recipe, model: nn.Sequential) -> None:
+        super().__init__(recipe, model)
+        settings = recipe.parallel
+        if settings.workers > len(model):
+            raise ValueError(
+                f"a pipeline of {settings.workers} workers needs as many layers, and the model has "
+                f"{len(model)} with its readout; lengthen model.hidden"
+            )
+        if settings.stages and len(settings.stages) != settings.workers:
+            raise ValueError(
+                f"expected parallel.stages to have a size for each of the {settings.workers} workers, "
+                f"got {list(settings.stages)}"
+            )
+        self._peers = None if self.simulate else Peers()
+        self._sizes = list(settings.stages)
+        self._pipeline = self._build() if self._sizes else None
+        self._saved: Mapping[str, Tensor] = {}
+
+    def share(self, indices: Sequence[int]) -> Sequence[int]:
+        return indices if self.leads() else indices[:1]  # The first stage passes on what the others need.
+
+    def step(self, batch: Batch, indices: Sequence[int], learning_rate: float) -> None:
+        if self._pipeline is None:
+            workers = self.recipe.parallel.workers
+            self._sizes = distributed.balance(self.network, batch.x, workers, lengths=batch.lengths)
+            self._pipeline = self._build()
+        self._restore(self._pipeline)
+        for optimizer in self._pipeline.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate
+        self._pipeline.step(batch.x, (batch.labels, list(indices)), lengths=batch.lengths)
+
+    def drain(self) -> Totals:
+        assert self._pipeline is not None
+        self._pipeline.drain()
+        self._pipeline.share_weights()
+        totals = super().drain()
+        return totals if self._peers is None else Totals(*self._peers.gather(tuple(totals))[-1])
+
+    def state(self) -> Tensors:
+        assert self._pipeline is not None
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        own = {
+            f"{names[parameter]}/{key}": value
+            for optimizer in self._pipeline.optimizers
+            for parameter, entries in optimizer.state.items()
+            for key, value in entries.items()
+        }
+        parts = [own] if self._peers is None else self._peers.gather(own)
+        return {_STAGES: torch.tensor(self._sizes)} | {k: v for part in parts for k, v in part.items()}
+
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+        """Keeps the saved stages where they fit: measuring again might change the delays."""
+        self._saved = {name: value for name, value in tensors.items() if name != _STAGES}
+        if self._pipeline is None and len(tensors.get(_STAGES, ())) == self.recipe.parallel.workers:
+            self._sizes = tensors[_STAGES].tolist()
+            self._pipeline = self._build()
+
+    def _restore(self, pipeline: distributed.Pipeline) -> None:
+        for name, value in self._saved.items():
+            owner, key = name.split("/")
+            parameter = self.model.get_parameter(owner)
+            for optimizer in pipeline.optimizers:
+                if any(parameter is p for group in optimizer.param_groups for p in group["params"]):
+                    optimizer.state[parameter][key] = value.to(parameter.device)
+        self._saved = {}
+
+    def _build(self) -> distributed.Pipeline:
+        settings, train = self.recipe.parallel, self.recipe.train
+        return distributed.Pipeline(
+            self.network,
+            self._sizes,
+            self._counted_loss,
+            self._stage_optimizer,
+            stash=settings.stash,
+            accumulate=settings.accumulate or None,
+            penalty=self.penalty if train.rate_penalty or train.delta_penalty else None,
+            simulate=self.simulate,
+        )
+
+    def _counted_loss(self, logits: Tensor, target: tuple[Tensor, list[int]]) -> Tensor:
+        loss = self.loss(logits, *target)
+        self.count(loss, logits, target[0])
+        if not math.isfinite(self.totals.loss):
+            raise FloatingPointError("the loss is not finite")
+        return loss
+
+    def _stage_optimizer(self, parameters: list[Tensor], delay: int) -> torch.optim.Optimizer:
+        settings, train = self.recipe.parallel, self.recipe.train
+        optimizer = build_optimizer(parameters, train)
+        if train.optimizer == "sgd":
+            groups = [
+                {key: group[key] for key in ("params", "weight_decay")} for group in optimizer.param_groups
+            ]
+            predict = None if settings.predict == "none" else settings.predict
+            optimizer = DelayedSGD(
+                groups, train.learning_rate, train.momentum, delay, settings.compensate, predict
+            )
+
+        def clip(*_: Any) -> None:  # By stage: the whole gradient of a micro-batch never exists at one time.
+            norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+            if not math.isfinite(norm.item()):
+                name = next(name for name, p in self.model.named_parameters() if p is parameters[0])
+                raise FloatingPointError(f"the gradient of the stage that starts at {name} is not finite")
+            if 0 < train.clip < norm:
+                torch.nn.utils.clip_grads_with_norm_(parameters, train.clip, norm)
+
+        optimizer.register_step_pre_hook(clip)
+        return optimizer

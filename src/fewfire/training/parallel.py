@@ -1,0 +1,98 @@
+"""Trains a recipe on several processes: decides how they start, and which trainer each one runs."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from fewfire import distributed
+from fewfire.distributed import _launch
+from fewfire.distributed._channel import Peers
+from fewfire.training import _folder
+from fewfire.training._loop import Log, fit
+from fewfire.training._parallel_trainers import DataTrainer, PipelineTrainer, ShardTrainer
+from fewfire.training._progress import Progress
+from fewfire.training._recipe import Recipe
+from fewfire.training._run import Run, load_run
+from fewfire.training._settings import ParallelSettings
+
+_TRAINERS = {"data": DataTrainer, "pipeline": PipelineTrainer, "shard": ShardTrainer}
+
+
+def settings_of(recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool) -> ParallelSettings:
+    """The [parallel] section that a run will have. Under torchrun, the workers are its processes."""
+    if resume and (folder / _folder.STATE).exists():
+        saved = Progress.load(folder).changes
+        if _torchrun_size() > 1:
+            saved.pop("parallel.workers", None)
+        changes = saved | changes
+    own = {name.removeprefix("parallel."): v for name, v in changes.items() if name.startswith("parallel.")}
+    settings = dataclasses.replace(recipe.parallel, **own)
+    if (size := _torchrun_size()) == 1:
+        return settings
+    if settings.workers not in (1, size):
+        raise ValueError(f"torchrun started {size} processes, but parallel.workers is {settings.workers}")
+    return dataclasses.replace(settings, workers=size)
+
+
+def train(
+    recipe: Recipe,
+    changes: dict[str, Any],
+    folder: Path,
+    resume: bool,
+    log: Log | None,
+    settings: ParallelSettings,
+) -> Run:
+    changes = changes | {"parallel.workers": settings.workers}
+    if settings.mode == "pipeline" and (settings.simulate or settings.workers == 1):
+        if _torchrun_size() > 1:
+            raise ValueError("parallel.simulate runs in one process; start it without torchrun")
+        fit(recipe, changes, folder, resume, log, _Simulated)
+    elif dist.is_initialized() or _torchrun_size() > 1:
+        with contextlib.nullcontext() if dist.is_initialized() else distributed.join(settings.timeout):
+            if (size := dist.get_world_size()) != settings.workers:
+                raise ValueError(
+                    f"the process group has {size} ranks, but parallel.workers is {settings.workers}"
+                )
+            folder = Path(Peers().broadcast(str(folder), source=0))  # Each may have numbered its own.
+            fit(recipe, changes, folder, resume, log, _TRAINERS[settings.mode])
+            dist.barrier()
+    else:
+        arguments = (recipe, changes, folder, resume, log is not None, settings.mode)
+
+        def listen(message: str | Warning) -> None:
+            if isinstance(message, Warning):
+                warnings.warn(message, stacklevel=2)
+            elif log is not None:
+                log(message)
+
+        _launch.supervise(_work, settings.workers, arguments, settings.timeout, "spawn", listen)
+    return load_run(folder)
+
+
+class _Simulated(PipelineTrainer):
+    simulate = True
+
+    @staticmethod
+    def leads() -> bool:
+        return True
+
+
+def _work(recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool, logs: bool, mode: str) -> None:
+    """A local worker. The leader's lines and warnings come out in the process that started it."""
+    kind = _TRAINERS[mode]
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if kind.leads():
+            _launch.tell(message if isinstance(message, Warning) else UserWarning(message))
+
+    warnings.showwarning = show
+    fit(recipe, changes, folder, resume, _launch.tell if logs else None, kind)
+
+
+def _torchrun_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if dist.is_torchelastic_launched() else 1
