@@ -90,29 +90,33 @@ def _stack_step(model, x, labels, layers, run_layer):
     return training_step(logits, [*model.parameters(), *own], labels)
 
 
-def snntorch(workload, model, x, labels):
+def to_snntorch(ours, surrogate):
     import snntorch as snn
 
-    def convert(ours):
-        options = {"beta": ours.beta, "spike_grad": dense.spike_function(workload.surrogate)}
-        if not workload.recurrent:
-            return snn.Leaky(**options)
-        layer = snn.RLeaky(linear_features=ours.out_features, **options)
-        layer.recurrent.weight.data = ours.recurrent_weight.data.T.contiguous()
-        layer.recurrent.bias = None
-        return layer
+    options = {"beta": ours.beta, "threshold": ours.threshold, "spike_grad": dense.spike_function(surrogate)}
+    if ours.recurrent_weight is None:
+        return snn.Leaky(**options)
+    layer = snn.RLeaky(linear_features=ours.out_features, **options)
+    layer.recurrent.weight.data = ours.recurrent_weight.data.T.contiguous()
+    layer.recurrent.bias = None
+    return layer
 
-    def run_layer(layer, currents):
-        s = u = torch.zeros_like(currents[0])
-        spikes = []
-        for current in currents.unbind(0):
-            s, u = layer(current, s, u) if workload.recurrent else layer(current, u)
-            spikes.append(s)
-        return torch.stack(spikes)
 
+def run_snntorch(layer, currents):
+    s = u = torch.zeros_like(currents[0])
+    spikes, recurrent = [], hasattr(layer, "recurrent")
+    for current in currents.unbind(0):
+        s, u = layer(current, s, u) if recurrent else layer(current, u)
+        spikes.append(s)
+    return torch.stack(spikes)
+
+
+def snntorch(workload, model, x, labels):
     if workload.adaptive:  # It has no such neuron.
         return None
-    return _stack_step(model, x, labels, [convert(layer) for layer in model[:-1]], run_layer)
+    return _stack_step(
+        model, x, labels, [to_snntorch(layer, workload.surrogate) for layer in model[:-1]], run_snntorch
+    )
 
 
 def spikingjelly(workload, model, x, labels):

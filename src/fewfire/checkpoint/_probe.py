@@ -87,7 +87,9 @@ class _Tally:
         if isinstance(call.inputs, Tensor):  # They exist for the whole span, and not just for a block.
             self.passing = max(self.passing, currents)
         self.layers += 2 * sum(output.nbytes for output in result.outputs)
-        if self.last_record is not None:  # Our layers read their record in place, from a slightly larger block.
+        if (
+            self.last_record is not None
+        ):  # Our layers read their record in place, from a slightly larger block.
             self.layers += 1.125 * self.last_record.nbytes
             self.elsewhere.append(self.last_record)
             self.last_record = None

@@ -17,6 +17,7 @@ _HUGE_PAGE = 1 << 21
 _IDLE_FLOOR = 8 << 20
 _IDLE_LIMIT = 1 << 30
 _IDLE_REQUESTS = 1024  # A block that sits out so many requests is freed.
+_REMEMBERED = 64
 _DTYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int64: np.int64, torch.uint8: np.uint8}
 
 
@@ -33,6 +34,8 @@ class Pool:
         self._idle: list[_Block] = []
         self._returned: collections.deque[_Block] = collections.deque()  # Finalisers must not take the lock.
         self._lent = self._requests = 0
+        self._freed: collections.deque[tuple[int, bool]] = collections.deque(maxlen=_REMEMBERED)
+        self._regretted = 0  # Bytes that were freed and soon needed again. So much more may stay idle.
         self._lock = threading.Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, sparse: bool = False) -> Tensor:
@@ -58,7 +61,10 @@ class Pool:
             self._idle.remove(block)
             self._trim(_IDLE_LIMIT)
         else:
-            self._trim(min(max(_IDLE_FLOOR, self._lent), _IDLE_LIMIT))
+            if missed := [f for f in self._freed if f[1] == sparse and size <= f[0] <= 2 * size]:
+                self._freed.remove(missed[-1])
+                self._regretted += missed[-1][0]
+            self._trim(min(max(_IDLE_FLOOR, self._lent) + self._regretted, _IDLE_LIMIT))
             block = _Block(_map(size + size // 8, sparse), sparse, 0)  # The next batch will differ a little.
         if len(block.memory) <= _IDLE_LIMIT:
             self._lent += len(block.memory)
@@ -67,7 +73,12 @@ class Pool:
     def _trim(self, limit: int) -> None:
         idle = sum(len(block.memory) for block in self._idle)
         while self._idle and (idle > limit or self._idle[0].last_request < self._requests - _IDLE_REQUESTS):
-            idle -= len(self._idle.pop(0).memory)
+            block = self._idle.pop(0)
+            idle -= len(block.memory)
+            if block.last_request < self._requests - _IDLE_REQUESTS:
+                self._regretted = max(self._regretted - len(block.memory), 0)
+            else:
+                self._freed.append((len(block.memory), block.sparse))
 
 
 def _map(size: int, sparse: bool) -> mmap.mmap:

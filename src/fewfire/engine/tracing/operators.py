@@ -158,6 +158,7 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "isnan": Value.isnan,
     "where": Value.where,
     "masked_fill": lambda x, mask, value: mask.where(value, x),
+    "fill": Value.lift,
     "copy": lambda _, source, *__: source,
     "clamp": _clamp,
     "relu": lambda x: (x < 0).where(0.0, x),

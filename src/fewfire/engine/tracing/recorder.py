@@ -53,6 +53,8 @@ class Recorder(TorchDispatchMode):
         name = func.overloadpacket.__name__.removesuffix("_")  # An in-place result rebinds its storage.
         if name == "_local_scalar_dense":
             raise UnsupportedOperator("it reads a tensor as a Python value (item, if, math); use torch.where")
+        if name == "empty_like":  # Autograd's formulas fill these in place.
+            func, name = torch.zeros_like, "zeros_like"
         if name not in OPERATORS and name not in FILLS:
             raise UnsupportedOperator(f"the operator {func} is not supported")
         result = func(*args, **kwargs)
