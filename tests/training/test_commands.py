@@ -38,6 +38,9 @@ def test_eval_prints_the_test_accuracy_first(fewfire, trained, folder, tmp_path)
     result = json.loads(fewfire("eval", trained.folder, "--data", moved, "--json", *SLOW))
     assert next(iter(result)) == "test_accuracy"
     assert (result["samples"], result["classes"]) == (11, list(toy.FIRST))
+    assert "on 9 samples" in fewfire(
+        "eval", trained.folder, "--data", folder / "validation", "--split", "all", *SLOW
+    )
 
 
 def test_predict_agrees_with_evaluation(fewfire, trained, folder):

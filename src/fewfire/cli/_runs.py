@@ -57,6 +57,6 @@ def summarize(run: "Run") -> None:
     else:
         say(
             f"test accuracy {metrics['test_accuracy']:.2%} on {metrics['samples']['test']:,} samples "
-            f"(epoch {metrics['best_epoch']}, {metrics['backend']} backend)"
+            f"(epoch {metrics['best_epoch']}, {metrics['sparsity']:.0%} sparse, {metrics['backend']} backend)"
         )
     say(f"report: {run.folder / 'report.html'}")

@@ -13,7 +13,9 @@ def register(commands: Any) -> None:
     parser = commands.add_parser("eval", help=about, description=about)
     _runs.add_run(parser)
     parser.add_argument("--data", metavar="DIR", help="where the data set is (default: where it was)")
-    parser.add_argument("--split", choices=("test", "validation", "train"), default="test")
+    parser.add_argument(
+        "--split", choices=("test", "validation", "train", "all"), default="test", help="(default: test)"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=_evaluate)
 

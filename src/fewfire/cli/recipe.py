@@ -43,10 +43,12 @@ def _recipe(arguments: argparse.Namespace) -> None:
     file = Path(arguments.out or f"{source.resolve().stem}.toml").expanduser()
     if file.exists():
         raise FileExistsError(f"{file} already exists; choose another file with --out")
-    if source.exists() or len(source.parts) > 1:
+    if source.exists():
         recipe = propose_recipe(source, changes)
-    else:
+    elif arguments.source in RECIPES:
         recipe = Recipe.read(arguments.source).replace(changes)
+    else:
+        raise FileNotFoundError(f"{source} does not exist, and is none of the recipes {', '.join(RECIPES)}")
     home = os.path.abspath(file.parent)
     if recipe.path and Path(recipe.path).is_relative_to(home):  # The two can then move together.
         recipe = dataclasses.replace(recipe, path=Path(recipe.path).relative_to(home).as_posix())

@@ -26,6 +26,10 @@ def _train(arguments: argparse.Namespace) -> None:
 
     options = {name: getattr(arguments, name) for name in ("epochs", "device", "workers")}
     changes = _runs.changes(arguments, path=arguments.data, **options)
-    run = train(arguments.recipe, arguments.out, changes=changes, resume=arguments.resume, log=_runs.say)
+    try:
+        run = train(arguments.recipe, arguments.out, changes=changes, resume=arguments.resume, log=_runs.say)
+    except KeyboardInterrupt:
+        _runs.say("to continue from the last finished epoch, repeat the command with --resume")
+        raise
     if run.recipe.parallel.workers == 1 or os.environ.get("RANK", "0") == "0":  # Once under torchrun.
         _runs.summarize(run)

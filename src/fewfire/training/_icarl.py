@@ -16,6 +16,7 @@ from fewfire.training._models import build_readout
 from fewfire.training._recipe import Recipe
 from fewfire.training._results import epoch_line
 from fewfire.training._run import in_batches, outputs, running
+from fewfire.training._settings import ParallelSettings
 from fewfire.training._trainer import Trainer, run_epoch
 
 DEFAULT_BUDGET = 2000
@@ -26,12 +27,13 @@ class ICaRL:
     """Teaches a copy of a trained model new classes, keeping at most `budget` samples of all it has seen.
 
     Call `remember` with the model's training data, then `learn` for each task, and predict with
-    `classifier()`. `recipe.train` says how each task is trained.
+    `classifier()`. `recipe.train` says how each task is trained, in one process.
     """
 
     def __init__(self, recipe: Recipe, model: nn.Sequential, budget: int = DEFAULT_BUDGET) -> None:
         if not isinstance(model[-1], nn.Readout):
             raise TypeError(f"expected the model to end in a Readout, got {type(model[-1]).__name__}")
+        recipe = dataclasses.replace(recipe, parallel=ParallelSettings())
         # Class means can stand in for the readout's weights only if it is linear.
         self.recipe = recipe if recipe.model.readout == "last" else recipe.replace({"readout": "mean"})
         self.model, self.budget = grown(model, self.recipe), budget

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import os
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -47,8 +46,6 @@ def train(
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.read(recipe)
     folder = _folder.numbered(Path("runs", name), latest=resume) if out is None else Path(out).expanduser()
     named = {full_key(key): value for key, value in (changes or {}).items()}
-    if isinstance(named.get("data.path"), str | os.PathLike):
-        named["data.path"] = recipe.replace({"data.path": named["data.path"]}).path
     from fewfire.training import parallel  # It runs this module's loop.
 
     spread = parallel.settings_of(recipe, named, folder, resume)

@@ -13,6 +13,7 @@ from fewfire.training._recipe import Recipe
 from fewfire.training._settings import DELTA, FIRING, SPIKING, ModelSettings, describe
 
 MAX_WEIGHTS = 2**32
+MAX_CLASSES = 2000  # The confusion matrix grows with the square.
 
 _LAYERS: dict[str, Any] = {
     "lif": nn.LIF,
@@ -81,6 +82,8 @@ def build_model(recipe: Recipe) -> nn.Sequential:
 
 
 def build_readout(settings: ModelSettings, classes: int) -> nn.Readout:
+    if classes > MAX_CLASSES:
+        raise ValueError(f"found {classes:,} classes, over the limit of {MAX_CLASSES:,}; check the labels")
     return nn.Readout(
         settings.hidden[-1], classes, reduce=settings.readout, beta=settings.readout_beta, bias=True
     )

@@ -36,16 +36,17 @@ class Progress:
 
     def save(self, folder: Path) -> None:
         """One file holds it all, so that its parts cannot be from different epochs."""
-        names = ("changes", "fingerprint", "threads", "history", "best_epoch")
-        info = {"recipe": self.recipe.to_dict()} | {name: getattr(self, name) for name in names}
+        changes = {key: value for key, value in _flat(self.recipe).items() if key in self.changes}
+        info = {"recipe": self.recipe.to_dict(), "changes": changes}
+        info |= {name: getattr(self, name) for name in ("fingerprint", "threads", "history", "best_epoch")}
         tensors = _storage.pack(weights=self.weights, best=self.best, trainer=self.trainer)
         _storage.save(folder / _folder.STATE, "resume", tensors, info)
 
     @staticmethod
     def load(folder: Path) -> Progress:
         tensors, info = _storage.load(folder / _folder.STATE, "resume")
-        groups = {group: _storage.unpack(tensors, group) for group in ("weights", "best", "trainer")}
-        return Progress(**(info | groups | {"recipe": Recipe.from_dict(info["recipe"])}))
+        info |= {group: _storage.unpack(tensors, group) for group in ("weights", "best", "trainer")}
+        return Progress(Recipe.from_dict(info.pop("recipe")), **info)
 
     def resumed(self, recipe: Recipe, changes: Mapping[str, Any]) -> Progress:
         """This progress under `recipe` with `changes`, which must describe the same training."""

@@ -158,7 +158,7 @@ _SYNONYMS = {"lr": "learning_rate", "theta": "threshold", "neuron": "cell", "lay
 
 def _sections(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     if (version := values.get("version", VERSION)) != VERSION:
-        raise ValueError(f"the recipe has version {version!r}, and this fewfire reads version {VERSION}")
+        raise ValueError(f"expected version = {VERSION}, which this fewfire reads, got version {version!r}")
     for section, table in values.items():
         if section == "version":
             continue

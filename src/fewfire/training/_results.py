@@ -24,11 +24,13 @@ def write(
 ) -> None:
     test = run.evaluate(splits.test) if len(splits.test) else None
     shown = spread(splits.test if test else splits.train, PROFILED_SAMPLES)
-    layers = count_operations(run, shown).to_dict()
+    counted = count_operations(run, shown)
+    layers = counted.to_dict()
     metrics = {
         "test_accuracy": test and test.accuracy,
         "test_loss": test and test.loss,
         "validation_accuracy": history[best_epoch - 1].get("validation_accuracy"),
+        "sparsity": 1 - counted.forward.effective / counted.forward.dense,
         "best_epoch": best_epoch,
         "epochs": len(history),
         "training_seconds": sum(entry["seconds"] for entry in history),
@@ -56,8 +58,9 @@ def write(
 
 def count_operations(run: Run, samples: Samples) -> Profile:
     """Runs forward and backward as training does, and changes nothing."""
+    recipe = run.recipe.replace({"batch_size": 1}) if run.recipe.train.memory else run.recipe
     with profile(run.model) as counted:
-        for whole in in_batches(samples, run.recipe):
+        for whole in in_batches(samples, recipe):
             batch = to_device(cropped(whole), torch.device(run.recipe.train.device))
             logits, _ = run.model(batch.x, lengths=batch.lengths)
             cross_entropy(logits, batch.labels).backward()

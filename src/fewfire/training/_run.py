@@ -56,14 +56,16 @@ class Run:
         return json.loads((self.folder / _folder.METRICS).read_text(encoding="utf-8"))
 
     def samples(self, split: str = "test", path: PathLike | None = None) -> Samples:
-        """One split of the run's data, read from `path` if the data has moved."""
+        """The "train", "validation" or "test" split of the run's data, or of that at `path`, or "all"."""
         settings, memory = self.recipe.data, Memory.load(self.folder, self.recipe.data)
         if memory:
             settings = dataclasses.replace(settings, classes=memory.first_classes)
-        samples = getattr(data.load(settings, path or self.recipe.path or None, only=(split,)), split)
+        wanted = ("train", "validation", "test") if split == "all" else (split,)
+        splits = data.load(settings, path or self.recipe.path or None, only=wanted)
+        parts = [getattr(splits, name) for name in wanted]
         if memory:  # Of the classes taught later, only the test samples are kept.
-            samples = data.concat([samples, memory.test if split == "test" else memory.test.subset(())])
-        return samples
+            parts.append(memory.test if "test" in wanted else memory.test.subset(()))
+        return data.concat(parts) if len(parts) > 1 else parts[0]
 
     def evaluate(self, samples: Samples | None = None) -> Evaluation:
         """On `samples`, or by default on the test set."""

@@ -1,6 +1,7 @@
 """A first recipe for a user's own recordings."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 from fewfire import data
 from fewfire.training._recipe import RECIPES, Recipe, full_key
 from fewfire.training._run import PathLike
+
+# A small data set needs about as many updates as a large one, so it gets small batches and more epochs.
+_BATCH_SIZE, _UPDATES, _EPOCHS = 16, 2000, (20, 200)
 
 
 def propose_recipe(path: PathLike, changes: Mapping[str, Any] | None = None) -> Recipe:
@@ -21,5 +25,7 @@ def propose_recipe(path: PathLike, changes: Mapping[str, Any] | None = None) -> 
             where | {f"data.{k}": v for k, v in given.items()} | named
         )
     like = Recipe.read("speech-commands" if settings.is_audio else "nmnist")
-    # Users' data sets are often small, and then need more updates than large batches would give.
-    return dataclasses.replace(like, data=settings).replace(where | {"train.batch_size": 16} | named)
+    batches = math.ceil(len(data.load(settings, path, only=("train",)).train) / _BATCH_SIZE)
+    epochs = min(max(_UPDATES // batches, _EPOCHS[0]), _EPOCHS[1])
+    sized = {"train.batch_size": _BATCH_SIZE, "train.epochs": epochs}
+    return dataclasses.replace(like, data=settings).replace(where | sized | named)

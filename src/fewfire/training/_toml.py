@@ -10,6 +10,7 @@ from typing import Any
 MAX_BYTES = 2**20
 _COMMENT_COLUMN = 28
 _HINTS = {
+    r"\xa0": "replace the non-breaking space with a plain one",
     r"[\u2018\u2019\u201c\u201d]": 'use straight quotes, "',
     r'"[^"]*\\': "write a path with / or in single quotes",
     r"=\s*-?\d+,\d": "write a decimal with a point, and a list in [ ]",

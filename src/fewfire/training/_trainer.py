@@ -71,7 +71,7 @@ class Trainer:
 
     def state(self) -> Tensors:
         """What a resumed run needs besides the weights. Called after `drain`; the leader's is saved."""
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
         entries = self.optimizer.state.items()
         return {
             f"{names[parameter]}/{key}": value for parameter, own in entries for key, value in own.items()
