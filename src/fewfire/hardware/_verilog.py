@@ -14,11 +14,11 @@ _MEMORY_CONTENTS = re.compile(r"^ *initial begin\n(?: *\S+ ?\[\d+\] = \d+'h\w+;\
 
 def to_verilog(config: Config | None = None) -> str:
     """One self-contained Verilog-2005 file, whose top module is `fewfire_core`."""
-    from fewfire.hardware._rtl import Core  # noqa: I001 - first, as it names the extra that is missing
+    from fewfire.hardware._rtl import build_core  # noqa: I001 - first, as it names the extra that is missing
     from amaranth.back import verilog
 
     config = config or Config()
-    text = verilog.convert(Core(config), name=MODULE, emit_src=False, strip_internal_attrs=True)
+    text = verilog.convert(build_core(config), name=MODULE, emit_src=False, strip_internal_attrs=True)
     # Amaranth gives every memory initial contents. The core needs none, and an SRAM macro has none.
     text = _MEMORY_CONTENTS.sub("", text)
     text = _DOTTED_MODULE.sub(lambda name: name[1].replace(".", "_"), text)

@@ -5,6 +5,6 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("building the core needs Amaranth: pip install 'fewfire[hardware]'") from error
 
-from fewfire.hardware._rtl.core import Core
+from fewfire.hardware._rtl.core import build_core
 
-__all__ = ["Core"]
+__all__ = ["build_core"]

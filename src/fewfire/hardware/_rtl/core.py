@@ -22,11 +22,6 @@ class Core(wiring.Component):
 
     def __init__(self, config: Config) -> None:
         self._config, self._layouts = config, Layouts(config)
-        if (values := config.lanes * (config.gradient_words + self._layouts.slots)) > MAX_LOCAL_VALUES:
-            raise ValueError(
-                f"the elements would hold {values:,} values, over the limit of {MAX_LOCAL_VALUES:,}; "
-                "lower gradient_words or lanes"
-            )
         column, word = self._layouts.column, self._layouts.word.size
         super().__init__(
             {
@@ -131,3 +126,14 @@ class Core(wiring.Component):
                 for field, _ in self._layouts.command:
                     m.d.sync += command[field].eq(getattr(self, f"command_{field}"))
         return command, start
+
+
+def build_core(config: Config) -> Core:
+    """Checks first, as Amaranth warns of a component that was made and never used."""
+    values = config.lanes * (config.gradient_words + Layouts(config).slots)
+    if values > MAX_LOCAL_VALUES:
+        raise ValueError(
+            f"the elements would hold {values:,} values, over the limit of {MAX_LOCAL_VALUES:,}; "
+            "lower gradient_words or lanes"
+        )
+    return Core(config)

@@ -117,10 +117,10 @@ class Bench:
 
 def drive(config: Config, script: Any, memory: Memory, jitter: float = 0.0, seed: int = 0) -> None:
     """Runs the coroutine `script(bench)` against a new core."""
-    from fewfire.hardware._rtl import Core  # noqa: I001 - first, as it names the extra that is missing
+    from fewfire.hardware._rtl import build_core  # noqa: I001 - first, as it names the extra that is missing
     from amaranth.sim import Simulator
 
-    core = Core(config)
+    core = build_core(config)
 
     async def testbench(context: Any) -> None:
         await script(Bench(context, core, memory, jitter, seed))
