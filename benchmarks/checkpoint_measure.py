@@ -151,13 +151,15 @@ def _growth(case, weights, repeats):
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = _status("VmRSS")
-    seconds = [step.run() for _ in range(repeats)]
+    for _ in range(repeats):
+        step.run()
     grown = _status("VmHWM") - before
-    finite = all(parameter.grad.isfinite().all() for parameter in model.parameters())
-    return {"grown": grown, "seconds": min(seconds), "plan": step.plan(), "finite": finite}
+    if not all(parameter.grad.isfinite().all() for parameter in model.parameters()):
+        raise FloatingPointError(f"the gradient of {case} is not finite")
+    return grown, step.plan()
 
 
 def growth(case, model, repeats=1):
-    """How far the steps raise the peak resident memory of a fresh process. Needs Linux."""
+    """How far the steps raise the peak resident memory of a fresh process, and the plan. Needs Linux."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_growth, case, model.state_dict(), repeats).result()

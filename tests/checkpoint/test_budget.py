@@ -18,7 +18,7 @@ from tests.checkpoint.compare import assert_same, spikes, spiking
 
 pytestmark = pytest.mark.usefixtures("reference")
 
-COSTS = Costs(fixed=1e6, gradients=1e5, snapshot=1e5, step=1e4, entries=0, slots=0, entry=16)
+COSTS = Costs(fixed=1e6, weights=1e5, gradients=1e5, snapshot=1e5, step=1e4, entries=0, slots=0, entry=16)
 TIMING = Timing(1e-5, 1e-3, 3e-5, 3e-3)
 
 

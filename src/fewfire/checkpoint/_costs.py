@@ -10,8 +10,9 @@ _FULL_STEPS = 4  # A short span varies more, so allow it this many steps with ev
 class Costs:
     """Bytes, unless they are entries."""
 
-    fixed: float  # Needed whatever the schedule: weight gradients, scratch, a few working states.
-    gradients: float  # The sum of the chunks' weight gradients.
+    fixed: float  # Scratch, and a few working states.
+    weights: float  # They exist already, but a call may repack them.
+    gradients: float  # Of the weights.
     snapshot: float
     step: float  # For each step of the span that is being backpropagated, without its event lists.
     entries: float  # Listed by all layers in one step.
@@ -30,11 +31,12 @@ class Costs:
         return self.output_entries * _HEADROOM * steps
 
     def plain(self, steps: int) -> float:
-        return self.fixed + self.span(steps) + self.input_gradient * steps
+        return self.span(steps) + self.input_gradient * steps
 
     def span(self, steps: int) -> float:
-        scratch = self.block_step * min(steps, self.block_steps)
-        return self.step * steps + self.entry * self.allowed_entries(steps) + scratch
+        """One forward and backward pass over so many steps."""
+        scratch = self.fixed + self.weights + self.block_step * min(steps, self.block_steps)
+        return self.gradients + self.step * steps + self.entry * self.allowed_entries(steps) + scratch
 
     def lasting(self, steps: int) -> float:
         return (self.output + self.input_gradient) * steps + self.entry * self.allowed_output(steps)

@@ -12,6 +12,7 @@ from fewfire.checkpoint._stores import Store
 
 _FAN_OUTS = (4, 8, 16, 64, 256)  # Chunks to a segment, or states to a transfer.
 _SAME_TIME = 1.01  # Within this of the fastest, less memory wins.
+_SAME_TIME_UNBUDGETED = 1.05  # With no budget to stop at, memory is worth more.
 _BOOKKEEPING = 400  # Bytes of Python objects for each snapshot, wherever it is.
 
 
@@ -51,7 +52,7 @@ class Planner:
             held * costs.snapshot + (counts.local + counts.remote) * _BOOKKEEPING if costs.snapshot else 0
         )
         span = costs.span(min(schedule.chunk, steps))
-        return math.ceil(costs.fixed + costs.gradients + span + stored + costs.lasting(steps))
+        return math.ceil(span + costs.gradients + stored + costs.lasting(steps))  # Gradients add up apart.
 
     def seconds(self, schedule: Schedule | None) -> float:
         timing, steps = self.timing, self.steps
@@ -75,32 +76,32 @@ class Planner:
         """Plans of one kind ("none" is plain backpropagation), or of all, with chunks up to `longest`."""
         schedules: list[Schedule | None] = [None] if kind in (None, "none") else []
         for name in SCHEDULES if kind is None else SCHEDULES.keys() & {kind}:
-            schedules += [
-                schedule
-                for chunk in _ladder(min(longest, self.steps))
-                for schedule in self._with_chunk(name, chunk)
-                if schedule.counts(self.steps).remote * self.costs.snapshot <= self.remote.capacity
-            ]
+            sized = [s for chunk in _ladder(min(longest, self.steps)) for s in self._with_chunk(name, chunk)]
+            sent = {schedule: schedule.counts(self.steps).remote for schedule in sized}
+            # Sizes at which nothing is sent would be the standard schedule under another name.
+            true_to_kind = [schedule for schedule in sized if sent[schedule]] or sized
+            schedules += [s for s in true_to_kind if sent[s] * self.costs.snapshot <= self.remote.capacity]
         return [Plan(schedule, self.memory(schedule)) for schedule in schedules]
 
-    def fastest(self, plans: list[Plan], budget: float) -> Plan | None:
+    def fastest(self, plans: list[Plan], budget: float, slack: float = _SAME_TIME) -> Plan | None:
         timed = [(self.seconds(plan.schedule), plan) for plan in plans if plan.memory <= budget]
         if not timed:
             return None
         best = min(seconds for seconds, _ in timed)
-        good = [plan for seconds, plan in timed if seconds <= best * _SAME_TIME]
+        good = [plan for seconds, plan in timed if seconds <= best * slack]
         # Leave the disk alone unless it buys time.
         return min(good, key=lambda plan: (hasattr(plan.schedule, "store"), plan.memory))
 
     def choose(self, kind: str | None, budget: int | None) -> Plan:
-        """The fastest plan within the budget. With none, the fastest within twice the least memory."""
+        """The fastest plan within the budget. With none, the smallest that is nearly as fast as any."""
         if budget is None:
-            plans = self.candidates(kind or "standard", longest=self.steps / 4)
-            budget = 2 * min(plan.memory for plan in plans)
-        elif kind is None and self.memory(None) <= budget:
+            # No kind takes longer chunks than the standard one, as the others are chosen to save memory.
+            standard = self._unbudgeted("standard", self.steps / 4)
+            assert standard.schedule is not None
+            return standard if kind in (None, "standard") else self._unbudgeted(kind, standard.schedule.chunk)
+        if kind is None and self.memory(None) <= budget:
             return Plan(None, self.memory(None))
-        else:
-            plans = self.candidates(kind)
+        plans = self.candidates(kind)
         return self.fastest(plans, budget) or self.refuse(min(plan.memory for plan in plans), budget)
 
     def check(self, schedule: Schedule, budget: int | None) -> Plan:
@@ -118,6 +119,10 @@ class Planner:
                 "pass loss= to score each chunk as it is made, and an input that needs no gradient"
             )
         raise ValueError(message)
+
+    def _unbudgeted(self, kind: str | None, longest: float) -> Plan:
+        plans = self.candidates(kind, longest)
+        return self.fastest(plans, math.inf, _SAME_TIME_UNBUDGETED) or plans[0]
 
     def _with_chunk(self, kind: str, chunk: int) -> Iterator[Schedule]:
         if kind == "standard":

@@ -152,11 +152,8 @@ def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
     gradients = backward * sum(w.nbytes for w in problem.weights().values() if w.requires_grad)
     snapshot = snapshot_size(state, problem.device)
     costs = Costs(
-        fixed=_SCRATCH_BYTES
-        + weights
-        + gradients
-        + _WORKING_STATES * snapshot
-        + max(many.bytes() - step * long, 0),
+        fixed=_SCRATCH_BYTES + _WORKING_STATES * snapshot + max(many.bytes() - step * long, 0),
+        weights=weights,
         gradients=gradients,
         snapshot=backward * snapshot,
         step=step,
@@ -175,6 +172,7 @@ def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
 def _nominal_timing(problem: Problem, costs: Costs, weight_bytes: int, nodes_a_step: float) -> Timing:
     """A step reads the active rows of the weights for each sample, and a call passes over all of them."""
     density = min(costs.entries / costs.slots, 0.25) if costs.slots else 0.25
-    step = _batch(problem) * weight_bytes * density / 1e11 + costs.slots * 1e-9 + nodes_a_step * 3e-6 + 1e-6
-    call = weight_bytes / 4e9 + 1e-3
-    return Timing(step, call, 3 * step, 3 * call)
+    products = _batch(problem) * weight_bytes * density / 3e11
+    step = products + costs.slots * 5e-10 + nodes_a_step * 3e-6 + 1e-6
+    call = weight_bytes / 2e9 + 2e-3
+    return Timing(step, call, 4 * step, 2.5 * call)

@@ -55,7 +55,7 @@ class Checkpointed(SequenceModule):
         if store is not None and isinstance(schedule, Schedule) and hasattr(schedule, "store"):
             if schedule.store not in (None, store):
                 raise ValueError(f"expected one store, got {store} and a schedule with {schedule.store}")
-            schedule = dataclasses.replace(schedule, store=store)  # type: ignore[type-var]
+            schedule = dataclasses.replace(schedule, store=store)  # type: ignore[call-arg]
         self.module = module
         self._budget = Budget(schedule, None if memory is None else parse_size(memory), store)
 
