@@ -1,4 +1,4 @@
-"""fewfire's layers are ordinary modules, so Lightning trains them as they are. Needs `pip install lightning`."""
+"""Lightning trains fewfire's layers as it does any module. Needs `pip install lightning`."""
 
 import lightning
 import torch

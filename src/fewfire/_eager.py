@@ -13,7 +13,6 @@ R = TypeVar("R")
 def eager(function: Callable[P, R]) -> Callable[P, R]:
     """Like `torch.compiler.disable`, without its second of imports for those who never compile."""
 
-    @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(function)(*args, **kwargs)
@@ -21,4 +20,4 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
 
     # The compiler counts recompilations by code object, so each wrapper needs its own.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return call
+    return functools.wraps(function)(call)

@@ -221,7 +221,7 @@ _pytree.register_pytree_node(
     lambda leaves, shape: Events(Lists(*leaves), torch.Size(shape)),
     serialized_type_name="fewfire.Events",
     flatten_with_keys_fn=lambda events: (
-        [(_pytree.SequenceKey(i), leaf) for i, leaf in enumerate(events._lists)],  # type: ignore[misc]
+        [(_pytree.SequenceKey(i), leaf) for i, leaf in enumerate(events._lists)],
         tuple(events.shape),
     ),
 )

@@ -60,5 +60,5 @@ def compare(workload: Workload) -> Comparison:
     seen = activity(model, sparse_step)
     timings = measure(
         {"sparse": lambda: optimizer.step(sparse_step), "dense": lambda: optimizer.step(dense_step)}
-    )  # type: ignore[arg-type]
+    )
     return Comparison(workload, seen.firing, seen.listed, timings["sparse"], timings["dense"])

@@ -53,10 +53,11 @@ def dense_logits(model: nn.Sequential, x: Tensor, neuron: Neuron) -> Tensor:
     *layers, readout = (layer for layer in model if isinstance(layer, nn.Layer))
     for layer in layers:
         constants = layer.constants()
-        p = {name: constants[name] for name in ("alpha", "beta") if name in constants}
+        p: dict[str, Any] = {name: constants[name] for name in ("alpha", "beta") if name in constants}
         p |= {f"q{name}": constants["q"] * constants[name] for name in "ab" if name in constants}
         u = w = s = x.new_zeros(x.shape[1], layer.out_features)
         spikes = []
+        assert layer.input_weight is not None
         for current in (x @ layer.input_weight).unbind(0):
             u, w, s = neuron(current, u, w, s, layer.recurrent_weight, p)
             spikes.append(s)
@@ -66,6 +67,7 @@ def dense_logits(model: nn.Sequential, x: Tensor, neuron: Neuron) -> Tensor:
 
 def mean_readout(readout: nn.Layer, spikes: Tensor) -> Tensor:
     """The mean of a leaky integrator is a weighted sum over time, which needs no loop."""
+    assert readout.input_weight is not None
     beta, steps = readout.constants()["beta"], len(spikes)
     shares = (1 - beta ** torch.arange(steps, 0, -1)) / ((1 - beta) * steps)
     return torch.tensordot(shares, spikes, dims=1) @ readout.input_weight

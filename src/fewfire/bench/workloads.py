@@ -64,7 +64,7 @@ class Workload:
         if self.rate > 0.15:  # Zero-mean weights cannot keep a neuron firing so often.
             for layer in list(model)[:-1]:
                 assert isinstance(layer, nn.Layer) and layer.input_weight is not None
-                layer.input_weight += layer.input_weight.std()
+                layer.input_weight.add_(layer.input_weight.std())
         nn.calibrate(model, x, self.rate)
 
 

@@ -43,8 +43,7 @@ class Recurrence:
         totals = (input_part + recurrent_part).chunk(self.gates, -1)
         if not self.last_gate_apart:
             return totals
-        start = input_part.shape[-1] - totals[0].shape[-1]
-        return (*totals[:-1], input_part[..., start:], recurrent_part[..., start:])
+        return (*totals[:-1], input_part.chunk(self.gates, -1)[-1], recurrent_part.chunk(self.gates, -1)[-1])
 
     def _step(self, state: Any, currents: Currents, p: Any) -> Step:
         changes = [currents.total(gate) for gate in range(self.gates)]
@@ -57,13 +56,13 @@ class Recurrence:
 
 
 def _lstm(m: Tensors, hidden: Tensors) -> Tensors:
-    c = m[1].sigmoid() * hidden[1] + m[0].sigmoid() * m[2].tanh()
+    c = torch.addcmul(m[1].sigmoid() * hidden[1], m[0].sigmoid(), m[2].tanh())
     return m[3].sigmoid() * c.tanh(), c
 
 
 def _gru(m: Tensors, hidden: Tensors) -> Tensors:
-    candidate = torch.tanh(m[2] + m[0].sigmoid() * m[3])
-    return (candidate + m[1].sigmoid() * (hidden[0] - candidate),)
+    candidate = torch.addcmul(m[2], m[0].sigmoid(), m[3]).tanh()
+    return (torch.addcmul(candidate, m[1].sigmoid(), hidden[0] - candidate),)
 
 
 def _tanh(m: Tensors, hidden: Tensors) -> Tensors:

@@ -91,7 +91,7 @@ def warp_events(
         for word in range(len(touched)):
             bits, touched[word] = touched[word], 0
             while bits:
-                found = np.uint32(word * 64 + trailing_zeros(bits))  # type: ignore[call-arg]
+                found = np.uint32(word * 64 + trailing_zeros(bits))
                 new_units[used], new_counts[used] = found, totals[found]
                 totals[found] = 0
                 bits &= bits - 1

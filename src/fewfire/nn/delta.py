@@ -17,6 +17,8 @@ from fewfire.nn import base, delta_state
 from fewfire.nn.base import Lengths, State
 from fewfire.nn.delta_pass import Carry, DeltaPass
 
+_STREAM_MEMORY = {"held_input_l0", "held_hidden_l0"}
+
 
 class DeltaBase(base.SequenceModule):
     """A recurrent layer that multiplies only the inputs and hidden units that have changed enough.
@@ -136,6 +138,8 @@ class DeltaBase(base.SequenceModule):
         return self._run(x, state, lengths, batched=True)
 
     def _run(self, x: Any, state: Any, lengths: Lengths, batched: bool) -> tuple[Tensor, Any]:
+        if lengths is None and batched and (streamed := self._next_frame(x, state)):
+            return streamed
         x = base.check_input(type(self).__name__, x, self.input_size, self._weights("_l0")[0])
         lengths = base.check_lengths(lengths, x)
         hidden, memory = self._unpack_state(state, x, batched)
@@ -162,6 +166,26 @@ class DeltaBase(base.SequenceModule):
         if len(carries) > 1:
             hidden = [torch.cat(parts) for parts in zip(*(carry.hidden for carry in carries), strict=True)]
         return x, delta_state.join(tuple(hidden if batched else (h.squeeze(1) for h in hidden)), new_memory)
+
+    def _next_frame(self, x: Any, state: Any) -> tuple[Tensor, Any] | None:
+        """One step of a single layer that continues a stream, without the general bookkeeping."""
+        hidden, memory = delta_state.split(state)
+        if memory.keys() != _STREAM_MEMORY or self.track_activity or len(self._input_widths) > 1:
+            return None
+        recurrence, weights = RECURRENCES[self._recurrence], self._weights("_l0")
+        held_input, held_hidden = memory["held_input_l0"], memory["held_hidden_l0"]
+        if not (
+            isinstance(x, Tensor)
+            and x.shape == held_input.shape == (1, held_hidden.shape[1], self.input_size)
+            and hidden[0].shape == held_hidden.shape == (1, held_input.shape[1], self.hidden_size)
+            and x.dtype == held_input.dtype == weights[0].dtype
+            and x.device == held_input.device == weights[0].device
+            and len(hidden) == len(recurrence.hidden)
+        ):
+            return None
+        y, carry = DeltaPass(self, recurrence, *weights).one_step(x, hidden, held_input, held_hidden)
+        memory = {"held_input_l0": carry[1], "held_hidden_l0": carry[2]}  # type: ignore[dict-item]
+        return y, delta_state.join(tuple(carry.hidden), memory)
 
     def _weights(self, suffix: str) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         weights = getattr(self, "weight_ih" + suffix), getattr(self, "weight_hh" + suffix)

@@ -4,6 +4,7 @@ The running sums M = W held + b are not carried between calls. Each call compute
 values, so they follow the weights through an update and their rounding errors cannot pile up.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,12 @@ REFRESH_STEPS = 1024  # The most steps over which a running sum can drift.
 
 # Each is told (layer, weight, held values, product, steps covered) after a dense product.
 dense_observers: list[Callable[[Any, Tensor, Tensor, Tensor, int], None]] = []
+
+
+@functools.lru_cache(maxsize=64)
+def _as_tensor(threshold: float, dtype: torch.dtype) -> Tensor:
+    """Comparing with a Python float would build this anew at each step."""
+    return torch.tensor(threshold, dtype=dtype, device="cpu")
 
 
 class Carry(NamedTuple):
@@ -39,8 +46,10 @@ class DeltaPass(NamedTuple):
     bias_hh: Tensor | None
 
     def run(self, x: Tensor, carry: Carry, lengths: Tensor | None) -> tuple[Tensor, Carry]:
-        if len(x) == 1 and lengths is None and carry.held_input is not None and not self.layer.track_activity:
-            return self._one_step(x, carry)
+        hidden, held_input, held_hidden, _ = carry
+        continues = held_input is not None and held_hidden is not None
+        if len(x) == 1 and lengths is None and continues and not self.layer.track_activity:
+            return self.one_step(x, hidden, held_input, held_hidden)  # type: ignore[arg-type]
         if len(x) <= REFRESH_STEPS:
             return self._span(x, carry, lengths)
         outputs = []
@@ -50,16 +59,17 @@ class DeltaPass(NamedTuple):
             outputs.append(y)
         return torch.cat(outputs), carry
 
-    def _one_step(self, x: Tensor, carry: Carry) -> tuple[Tensor, Carry]:
+    def one_step(
+        self, x: Tensor, hidden: Sequence[Tensor], held_input: Tensor, held_hidden: Tensor
+    ) -> tuple[Tensor, Carry]:
         """Lets the fresh sums include the step. In torch's layout, skipping columns would save no reads."""
-        assert carry.held_input is not None and carry.held_hidden is not None
-        held_input = hold(x, carry.held_input, self.layer.input_threshold)
-        held_hidden = hold(carry.hidden[0], carry.held_hidden, self.layer.hidden_threshold)
+        held_input = hold(x, held_input, _as_tensor(self.layer.input_threshold, x.dtype))
+        held_hidden = hold(hidden[0], held_hidden, _as_tensor(self.layer.hidden_threshold, x.dtype))
         sums = self.recurrence.preactivations(
             self._product(held_input, self.weight_ih, self.bias_ih, steps=1),
             self._product(held_hidden, self.weight_hh, self.bias_hh, steps=1),
         )
-        hidden = self.recurrence.update(sums, carry.hidden)
+        hidden = self.recurrence.update(sums, hidden)
         return hidden[0].clone(), Carry(hidden, held_input, held_hidden, None)
 
     def _span(self, x: Tensor, carry: Carry, lengths: Tensor | None) -> tuple[Tensor, Carry]:

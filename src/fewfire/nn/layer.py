@@ -90,8 +90,8 @@ class Layer(base.SequenceModule):
             if weight is not None:
                 weight.normal_(std=gain / math.sqrt(max(len(weight) * _ASSUMED_RATE, 0.6)))
                 if len(weight) > 1:  # A net weight would keep a neuron always on or always off.
-                    weight -= weight.mean(0)
-                weight *= current
+                    weight.sub_(weight.mean(0))
+                weight.mul_(current)
         if self.bias is not None:
             self.bias.zero_()
 

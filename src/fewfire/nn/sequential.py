@@ -21,7 +21,7 @@ class Sequential(torch.nn.Sequential, SequenceModule):
     def reduces_time(self) -> bool:
         return any(isinstance(module, SequenceModule) and module.reduces_time for module in self)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, x: Events | Tensor, state: Sequence[Any] | None = None, *, lengths: Lengths = None
     ) -> tuple[Any, tuple[Any, ...]]:
         if state is None:

@@ -40,108 +40,124 @@ class Incoming(NamedTuple):
     state: tuple[Tensor | None, ...]
 
 
-def backward(
-    space: Workspace, plan: Plan, saved: Saved, incoming: Incoming, needed: tuple[bool, ...]
-) -> list[Tensor | None]:
-    """The gradients of the input, both weights and `emitted`, as `needed`; then of the state and params."""
-    needs_input, needs_input_weight, needs_recurrent_weight, needs_emitted = needed
-    batch, width = plan.batch, plan.width
-    block_steps, span = plan.block_steps(BLOCK_ROWS), space.span(plan.steps, batch, saved.lengths)
-    block_rows = block_steps * batch
-    cell, grad_state, grad_params = _cell_call(space, plan, saved, incoming)
-    job = jobs.BackwardSteps(threads.workers(32 * block_rows * width, batch), span, cell)
-    job.rows_stride = round_up(plan.units)
-    job.rows = space.scratch(job.workers * job.rows_stride)
-    products = jobs.BackwardProducts(threads.workers(32 * block_rows * width, block_rows), span)
-    tasks = array.array("q", [0])
-    products.tasks = space.share(tasks)
+class Needed(NamedTuple):
+    input: bool
+    input_weight: bool
+    recurrent_weight: bool
+    emitted: bool
 
-    grad_input = None
-    whole_currents = saved.inputs is None and needs_input
-    if whole_currents:
-        grad_input = space.empty(plan.steps, batch, width)
-        job.grad_input = jobs.Table(space.own(grad_input), width, TILE, block_rows, width)
-    else:
-        job.grad_input = space.block(block_rows, width)
-    job.grad_recurrent = space.block(block_rows, width) if plan.program.recurrent_apart else job.grad_input
 
-    weights: list[_WeightGradient | None] = [None, None]
-    if saved.inputs is not None and saved.input_weight is not None:
-        inputs = space.lists(saved.inputs, plan.rows, plan.sources)
-        if needs_input_weight:
-            weights[0] = _WeightGradient(space, products.input, saved.input_weight, width)
-            weights[0].sort(inputs, span, block_steps, delay=0)
-        if needs_input:
-            grad_input = space.empty(inputs.entries)
-            products.inputs = jobs.Lists(inputs.lists.offsets, inputs.lists.indices, space.own(grad_input))
+class Backward:
+    def __init__(
+        self, space: Workspace, plan: Plan, saved: Saved, incoming: Incoming, needed: Needed
+    ) -> None:
+        self.space, self.plan, self.saved, self.incoming, self.needed = space, plan, saved, incoming, needed
+        self.block_steps = plan.block_steps(BLOCK_ROWS)
+        self.span, rows = space.span(plan.steps, plan.batch, saved.lengths), self.block_steps * plan.batch
+        cell, self.grad_state, self.grad_params = _cell_call(space, plan, saved, incoming)
+        self.steps = jobs.BackwardSteps(threads.workers(32 * rows * plan.width, plan.batch), self.span, cell)
+        self.steps.rows_stride = round_up(plan.units)
+        self.steps.rows = space.scratch(self.steps.workers * self.steps.rows_stride)
+        self.products = jobs.BackwardProducts(threads.workers(32 * rows * plan.width, rows), self.span)
+
+        self.grad_input: Tensor | None = None
+        self.weights: dict[str, _WeightGradient] = {}
+        if saved.inputs is None and needed.input:  # The currents' gradient is itself the result.
+            self.grad_input = space.empty(plan.steps, plan.batch, plan.width)
+            self.steps.grad_input = jobs.Table(space.own(self.grad_input), plan.width, TILE, rows, plan.width)
+        else:
+            self.steps.grad_input = space.block(rows, plan.width)
+        if plan.program.recurrent_apart:
+            self.steps.grad_recurrent = space.block(rows, plan.width)
+        if saved.inputs is not None and saved.input_weight is not None:
+            self._prepare_input(space.lists(saved.inputs, plan.rows, plan.sources), saved.input_weight)
+        if saved.events is not None:
+            events = space.lists(saved.events, plan.rows, plan.units)
+            self.steps.events = events.lists
+            self.steps.events.values = _address_or_zeros(space, incoming.values, events.entries)
+            if saved.recurrent_weight is not None:
+                self._prepare_recurrence(events, saved.recurrent_weight)
+
+    def _prepare_input(self, inputs: Checked, weight: Tensor) -> None:
+        space, plan, products = self.space, self.plan, self.products
+        if self.needed.input_weight:
+            self.weights["input"] = _WeightGradient(space, products.input, weight, plan.sources, plan.width)
+            self.weights["input"].sort(inputs, self.span, self.block_steps, delay=0)
+        if self.needed.input:
+            self.grad_input = space.empty(inputs.entries)
+            products.inputs = jobs.Lists(
+                inputs.lists.offsets, inputs.lists.indices, space.own(self.grad_input)
+            )
             products.weight = space.table(
-                saved.input_weight, plan.sources, width, inputs.entries >= 4 * plan.sources
+                weight, plan.sources, plan.width, inputs.entries >= 4 * plan.sources
             )
             products.room = space.dot_room(inputs, products.weight, plan.rows, products.workers)
-    if saved.events is not None:
-        events = space.lists(saved.events, plan.rows, plan.units)
-        job.events = events.lists
-        job.events.values = _address_or_zeros(space, incoming.values, events.entries)
-        if saved.recurrent_weight is not None:
-            job.weight = space.table(
-                saved.recurrent_weight, plan.units, width, batch >= 8 and events.entries >= 4 * plan.units
+
+    def _prepare_recurrence(self, events: Checked, weight: Tensor) -> None:
+        space, plan, steps = self.space, self.plan, self.steps
+        tiled = plan.batch >= 8 and events.entries >= 4 * plan.units
+        steps.weight = space.table(weight, plan.units, plan.width, tiled)
+        steps.room = space.dot_room(events, steps.weight, plan.batch, steps.workers)
+        steps.pending = space.scratch(plan.batch * plan.units)
+        if self.incoming.emitted is not None:
+            steps.grad_emitted = space.address(self.incoming.emitted, (plan.batch, plan.units))
+        if self.needed.recurrent_weight:
+            self.weights["recurrent"] = _WeightGradient(
+                space, self.products.recurrent, weight, plan.units, plan.width
             )
-            job.room = space.dot_room(events, job.weight, batch, job.workers)
-            job.pending = space.scratch(batch * plan.units)
-            if incoming.emitted is not None:
-                job.grad_emitted = space.address(incoming.emitted, (batch, plan.units))
-            if needs_recurrent_weight:
-                weights[1] = _WeightGradient(space, products.recurrent, saved.recurrent_weight, width)
-                weights[1].sort(events, span, block_steps, delay=1)
+            self.weights["recurrent"].sort(events, self.span, self.block_steps, delay=1)
 
-    for start in reversed(range(0, plan.steps if batch else 0, block_steps)):
-        job.span.start, job.span.stop = start, min(start + block_steps, plan.steps)
-        if whole_currents:
-            assert grad_input is not None
-            job.grad_input.data = grad_input.data_ptr() + 4 * start * batch * width
+    def run(self) -> list[Tensor | None]:
+        """The gradients in the order of `Needed`, then those of the state and the params."""
+        plan, steps, products = self.plan, self.steps, self.products
+        tasks = array.array("q", [0])
+        products.tasks = self.space.share(tasks)
+        for start in reversed(range(0, plan.steps if plan.batch else 0, self.block_steps)):
+            steps.span.start, steps.span.stop = start, min(start + self.block_steps, plan.steps)
+            if self.saved.inputs is None and self.grad_input is not None:
+                steps.grad_input.data = self.grad_input.data_ptr() + 4 * start * plan.batch * plan.width
             if not plan.program.recurrent_apart:
-                job.grad_recurrent = job.grad_input
-        space.launch("backward_steps", job)
-        products.span, tasks[0] = job.span, 0
-        products.input.grad_currents, products.recurrent.grad_currents = job.grad_input, job.grad_recurrent
-        for weight in filter(None, weights):
-            weight.select(start // block_steps)
-        space.launch("backward_products", products)
-        products.accumulate = 1
+                steps.grad_recurrent = steps.grad_input
+            self.space.launch("backward_steps", steps)
+            products.span, tasks[0] = steps.span, 0
+            products.input.grad_currents, products.recurrent.grad_currents = (
+                steps.grad_input,
+                steps.grad_recurrent,
+            )
+            for weight in self.weights.values():
+                weight.select(start // self.block_steps)
+            self.space.launch("backward_products", products)
+            products.accumulate = 1
 
-    grad_weights = [weight and weight.finish(written=plan.rows > 0) for weight in weights]
-    grad_emitted = None
-    if saved.emitted is not None and saved.recurrent_weight is not None:
-        # The carried events are dense, and so is the product that they fed at the first step.
-        first = saved.emitted.new_zeros(batch, width)
-        if plan.rows:
-            first = _view(job.grad_recurrent, batch)
-        if grad_weights[1] is not None:
-            grad_weights[1].addmm_(_without_empty(saved.emitted, plan, saved.lengths).T, first)
-        if needs_emitted:
-            grad_emitted = first @ saved.recurrent_weight.T
-            if incoming.emitted is not None:
-                grad_emitted += incoming.emitted - _without_empty(incoming.emitted, plan, saved.lengths)
-    return [
-        grad_input,
-        *grad_weights,
-        grad_emitted,
-        *grad_state,
-        *(g if g is None else g.sum(0) for g in grad_params),
-    ]
+        weights = {name: weight.finish(written=plan.rows > 0) for name, weight in self.weights.items()}
+        grad_emitted = self._first_product(weights.get("recurrent"))
+        params = [None if by_sample is None else by_sample.sum(0) for by_sample in self.grad_params]
+        return [
+            self.grad_input,
+            weights.get("input"),
+            weights.get("recurrent"),
+            grad_emitted,
+            *self.grad_state,
+            *params,
+        ]
 
-
-def _view(table: jobs.Table, rows: int) -> Tensor:
-    """The first rows of a block, while its workspace lasts."""
-    memory = (ctypes.c_float * (rows * table.row_stride)).from_address(table.data.value)
-    return torch.frombuffer(memory, dtype=torch.float32).view(rows, -1)[:, : table.width]
-
-
-def _without_empty(rows: Tensor, plan: Plan, lengths: Tensor | None) -> Tensor:
-    """Zeroes the samples that took no step."""
-    if lengths is None:
-        return rows if plan.steps else torch.zeros_like(rows)
-    return rows.where(lengths[:, None] > 0, 0)
+    def _first_product(self, grad_weight: Tensor | None) -> Tensor | None:
+        """The carried events are dense, and so is the product that they fed. Returns their gradient."""
+        emitted, weight, final = self.saved.emitted, self.saved.recurrent_weight, self.incoming.emitted
+        if emitted is None or weight is None:
+            return None
+        if not self.plan.rows:
+            return final
+        table, lengths = self.steps.grad_recurrent, self.saved.lengths
+        memory = (ctypes.c_float * (self.plan.batch * table.row_stride)).from_address(table.data.value)
+        first = torch.frombuffer(memory, dtype=torch.float32).view(self.plan.batch, -1)[:, : table.width]
+        empty = None if lengths is None else lengths[:, None] == 0
+        if grad_weight is not None:
+            grad_weight.addmm_((emitted if empty is None else emitted.masked_fill(empty, 0)).T, first)
+        if not self.needed.emitted:
+            return None
+        gradient = first @ weight.T
+        return gradient if empty is None or final is None else torch.where(empty, final, gradient)
 
 
 def _address_or_zeros(space: Workspace, gradient: Tensor | None, count: int) -> int:
@@ -185,8 +201,10 @@ def _cell_call(
 
 
 class _WeightGradient:
-    def __init__(self, space: Workspace, job: jobs.WeightGradient, weight: Tensor, width: int) -> None:
-        self.space, self.job, self.sources, self.width = space, job, weight.shape[0], width
+    def __init__(
+        self, space: Workspace, job: jobs.WeightGradient, weight: Tensor, sources: int, width: int
+    ) -> None:
+        self.space, self.job, self.sources, self.width = space, job, sources, width
         self.transposed = not weight.is_contiguous()
         self.gradient = space.empty(self.sources, width)
         job.grad_weight = jobs.Table(space.own(self.gradient), width, TILE, self.sources, width)

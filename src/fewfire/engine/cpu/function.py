@@ -1,5 +1,6 @@
 """Joins the two passes to autograd."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,11 +9,11 @@ from torch import Tensor
 from fewfire.engine import tracing
 from fewfire.engine.call import Call, Result
 from fewfire.engine.cpu import library
-from fewfire.engine.cpu.backward import Incoming, Saved, backward
+from fewfire.engine.cpu.backward import Backward, Incoming, Needed, Saved
 from fewfire.engine.cpu.forward import forward
 from fewfire.engine.cpu.plan import Plan
 from fewfire.engine.cpu.workspace import Workspace
-from fewfire.events import Events, Lists, from_lists, lists
+from fewfire.events import Events, Lists, lists
 
 
 def run(call: Call) -> Result:
@@ -29,11 +30,10 @@ def run(call: Call) -> Result:
     if call.recurrent_weight is not None and not program.emits:
         raise ValueError("expected the cell of a recurrent layer to emit events")
     plan = Plan(program, library.cell(program), scalars, steps, batch, sources, call.units, call.cap)
-    arguments = (plan, offsets, indices, call.lengths, *tensors)
-    offsets, indices, dropped, values, emitted, *rest = (
-        _Layer.apply(*arguments) if differentiable else _Layer.forward(None, *arguments)
-    )
-    events = from_lists(offsets, indices, values, (steps, batch, plan.units)) if program.emits else None
+    apply: Any = _Layer.apply if differentiable else functools.partial(_Layer.forward, None)
+    results = apply(plan, offsets, indices, call.lengths, *tensors)
+    events = Events(Lists(*results[:3]), torch.Size((steps, batch, plan.units))) if program.emits else None
+    emitted, dropped, *rest = results[3:]
     outputs, state = rest[: program.outputs], rest[program.outputs :]
     return Result(events, tuple(outputs), dict(zip(call.cell.state, state, strict=True)), emitted, dropped)
 
@@ -55,7 +55,7 @@ class _Layer(torch.autograd.Function):
             listed = (None, None, None) if offsets is None else inputs
             weights = input_weight, recurrent_weight
             ctx.save_for_backward(*listed, *events, lengths, *weights, emitted, result.saved, *params)
-        return (*events[:2], result.dropped, events[2], result.emitted, *result.outputs, *result.state)
+        return (*events, result.emitted, result.dropped, *result.outputs, *result.state)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -66,12 +66,7 @@ class _Layer(torch.autograd.Function):
         tensors, outputs = ctx.saved_tensors, ctx.plan.program.outputs
         inputs, events = (None if part[0] is None else Lists(*part) for part in (tensors[:3], tensors[3:6]))
         saved = Saved(inputs, events, *tensors[6:11], list(tensors[11:]))  # type: ignore[call-arg]
-        incoming = Incoming(gradients[3], gradients[4], gradients[5 : 5 + outputs], gradients[5 + outputs :])
+        incoming = Incoming(gradients[2], gradients[3], gradients[5 : 5 + outputs], gradients[5 + outputs :])
         with Workspace() as space:
-            return (
-                None,
-                None,
-                None,
-                None,
-                *backward(space, ctx.plan, saved, incoming, ctx.needs_input_grad[4:8]),
-            )
+            found = Backward(space, ctx.plan, saved, incoming, Needed(*ctx.needs_input_grad[4:8])).run()
+        return (None, None, None, None, *found)

@@ -11,7 +11,10 @@ DOT_LISTS = 64  # Lists whose dot products are taken together.
 QUAD_WORDS = 8  # Four indices, their list, and the place of their results.
 
 if TYPE_CHECKING:
-    Floats = Ints = Longs = Function = Any
+    Floats = Any
+    Ints = Any
+    Longs = Any
+    Function = Any
 else:
 
     class Floats(ctypes.c_void_p): ...
@@ -95,7 +98,7 @@ class Check(ctypes.Structure):
     lists: Lists
     rows: int
     entries: int
-    found: Longs  # From each worker: the longest list (-1 if an offset is wrong) and the largest index, unsigned.
+    found: Longs  # From each worker: its longest list (-1 for a wrong offset) and largest unsigned index.
 
 
 @structure

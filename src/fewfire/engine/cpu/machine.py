@@ -42,7 +42,7 @@ def host() -> Target:
 def compile_object(
     sources: Iterable[str], exported: Collection[str], target: Target, check: str | None
 ) -> bytes:
-    """Links IR modules into one object file. `check` is the IR of `fewfire_access`, if it is to do anything."""
+    """Links IR modules into one object file. `check` is the IR of `fewfire_access`, or None."""
     machine, context = target.machine(), llvm.create_context()
     module, *others = (llvm.parse_assembly(source, context) for source in (*sources, check or _NO_CHECK))
     for each in (module, *others):

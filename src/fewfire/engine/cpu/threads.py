@@ -17,7 +17,7 @@ _callback = functools.cache(_Callback)
 
 @functools.cache
 def _parallel_for() -> Any:
-    """`torch_parallel_for` of torch's stable C interface, found at run time: nothing is built against torch."""
+    """From torch's stable C interface, found at run time: nothing is built against torch."""
     for path in (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*"):
         try:
             function = ctypes.CDLL(str(path)).torch_parallel_for
