@@ -20,6 +20,7 @@ from unittest import mock
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / "src"), str(ROOT)]
 os.environ["TRITON_INTERPRET"] = "0"
+os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # It takes time and changes no instruction.
 
 import torch  # noqa: E402
 import triton  # noqa: E402
@@ -88,11 +89,15 @@ def main():
     parser.add_argument("--units", type=int, nargs="+", default=[512])
     parser.add_argument("--arch", type=int, nargs="+", default=[80, 90])
     parser.add_argument("--inference", action="store_true", help="add the kernels that save nothing")
+    parser.add_argument(
+        "--rows-in-flight", type=int, default=tuning.ROWS_IN_FLIGHT, help="fewer compile faster"
+    )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(BY_NAME):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
 
+    tuning.ROWS_IN_FLIGHT = args.rows_in_flight
     seen, rows = set(), []
     for units in args.units:
         for name in args.cases or BY_NAME:

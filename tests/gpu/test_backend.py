@@ -74,7 +74,7 @@ def test_a_lif_saves_its_lists_and_one_byte_for_each_neuron_and_step(device):
 def test_autocast_changes_nothing_in_either_direction(device):
     trial = Trial(BY_NAME["lif-recurrent"], steps=3, batch=2, device=device)
     with torch.autocast(device, torch.bfloat16):
-        trial.check("triton")
+        trial.check("triton", autocast=True)
         assert trial.model(trial.x.to(device, torch.bfloat16))[0].dtype == torch.float32
 
 

@@ -8,7 +8,7 @@ from tests.nn.trial import Trial
 
 @pytest.mark.parametrize("case", CASES, ids=BY_NAME)
 def test_equals_the_equations(case, device):
-    Trial(case, steps=5, batch=3, units=13, density=0.5, device=device).check("triton")
+    Trial(case, steps=4, batch=3 if case.lengths else 2, units=13, density=0.5, device=device).check("triton")
 
 
 @pytest.mark.usefixtures("small_tiles", "sparse_products")

@@ -24,7 +24,8 @@ def test_equals_the_equations(case, backend):
 def test_the_reference_is_exact_in_float64(case):
     trial = Trial(case, steps=6, batch=2)
     trial.model.double()
-    assert_close(trial.run("reference", dtype=torch.float64), trial.expected(), tolerance=1e-10)
+    trial.x = trial.x.double()
+    assert_close(trial.run("reference"), trial.expected(), tolerance=1e-10)
 
 
 @each_case

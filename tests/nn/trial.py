@@ -139,7 +139,8 @@ class Trial:
         return self.case.feed in ("graded", "dense", "currents")
 
     def expected(self, plain_sum=False):
-        x, start = self.x.double().requires_grad_(self._takes_gradient), self._start(torch.float64)
+        x = self.x.to(torch.float64, copy=True).requires_grad_(self._takes_gradient)
+        start = self._start(torch.float64)
         oracle, y, state = self._oracle(x * self.mask if self.case.feed == "graded" else x, start)
         results = {"y": y, "state": state, "trace": oracle.traces if self.case.traces else {}}
         if hasattr(self.model, "surrogate"):
@@ -154,9 +155,9 @@ class Trial:
         """(x, lengths) as the model takes them."""
         return self.feed(self.x.to(self.device)), self.lengths if self.case.lengths else None
 
-    def run(self, backend, cuts=(), plain_sum=False, strided=False, dtype=torch.float32, model=None):
+    def run(self, backend, cuts=(), plain_sum=False, strided=False, autocast=False, model=None):
         """Everything that the model returns and every gradient, from a run in pieces that end at `cuts`."""
-        x = self.x.to(self.device, dtype, copy=True).requires_grad_(self._takes_gradient)
+        x, dtype = self.x.to(self.device, copy=True).requires_grad_(self._takes_gradient), self.x.dtype
         start, model = self._start(dtype, self.device), self.model if model is None else model
         leaves = self._leaves(x, start, dict(self.model.named_parameters()))
         state = _pytree.tree_map(
@@ -172,7 +173,7 @@ class Trial:
 
         x, ends, outputs, traces = self.feed(x), [0, *cuts, len(x)], [], []
         torch.manual_seed(self.seed)
-        with ff.backend(backend):
+        with ff.backend(backend), torch.autocast(self.device, torch.bfloat16, enabled=autocast):
             for t0, t1 in pairwise(ends):
                 lengths = (self.lengths - t0).clamp(0, t1 - t0) if self.case.lengths else None
                 call = model.trace if self.case.traces else model

@@ -1,0 +1,55 @@
+"""The two scripts, each in a process of its own: Triton compiles or interprets, but not both in one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.nn.cases import BY_NAME
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+LAYERS = [name for name in BY_NAME if "stack" not in name]  # The stacks add no cell.
+# Runs a script as if only torch, NumPy and Triton were installed.
+BARE = """
+import runpy, sys
+sys.modules.update(dict.fromkeys("numba llvmlite scipy sklearn platformdirs jax pytest hypothesis".split()))
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def run(script, *arguments):
+    command = [sys.executable, "-c", BARE, BENCHMARKS / script, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("cases", "options"),
+    [
+        (LAYERS, ["--units", "32", "--rows-in-flight", "1"]),  # Small, for the sake of time.
+        (["adlif-recurrent"], ["--units", "512", "--inference"]),  # At the limit of the registers.
+    ],
+    ids=["every cell", "full size"],
+)
+def test_kernels_compile_for_sm_80_and_sm_90_without_spills(cases, options):
+    kernels = json.loads(run("gpu_compile.py", "--json", *cases, *options))
+    loops = [kernel for kernel in kernels if kernel["kernel"].endswith("_loop")]
+    assert len(loops) > 2 * len(cases) and {kernel["arch"] for kernel in loops} == {80, 90}
+    assert not [kernel for kernel in kernels if kernel["spilled_bytes"] or kernel["incoherent_loads"]]
+    assert all(kernel["barriers"] for kernel in loops)
+    others = {"sum_rows", "pack"} | ({"dot_rows", "dropout"} if cases == LAYERS else set())
+    assert {kernel["kernel"] for kernel in kernels} == {"forward_loop", "backward_loop", *others}
+
+
+def test_the_command_for_a_gpu_runs_and_skips_absent_peers(tmp_path):
+    run("gpu.py", "lif-recurrent", "--rehearse", "--only", "check", "time", "tune", "--out", tmp_path / "out")
+    results = json.loads((tmp_path / "out").read_text())
+    (times,), (tuning,) = results["times"].values(), results["tuning"].values()
+    assert results["failures"] == {} and len(tuning) == 3
+    assert list(times["ms"]) == ["fewfire", "PyTorch loop", "cuDNN LSTM"]
+    assert "jax" in times["skipped"]["JAX scan"]
