@@ -151,10 +151,12 @@ PEERS = {
 }
 
 
-def timed(step, device):
+def timed(steps, device):
+    """Each step is timed from the host, until the GPU has finished it."""
     if device == "cpu":
-        return measure(step, seconds=0, least_runs=1, warm_up=0)
-    return measure(lambda: (step(), torch.cuda.synchronize()), seconds=2, warm_up=5)
+        return measure(steps, rounds=1, seconds=0)
+    waiting = {name: lambda step=step: (step(), torch.cuda.synchronize()) for name, step in steps.items()}
+    return measure(waiting, seconds=0.5)
 
 
 def time_workload(workload, peers, device):
@@ -165,18 +167,18 @@ def time_workload(workload, peers, device):
     print(f"\n{workload}, {workload.steps} steps, batch {workload.batch}; firing and listed: ", end="")
     print(", ".join(f"{firing:.1%} and {listed:.1%}" for firing, listed in activity))
 
-    steps = {"fewfire": lambda _, *arguments: ours(*arguments), **peers}
-    times, skipped = {}, {}
-    for name, make_step in steps.items():
+    steps, skipped = {"fewfire": ours(model, x, labels)}, {}
+    for name, make_step in peers.items():
         try:
             step = make_step(workload, copy.deepcopy(model), x, labels)
-            loss, times[name] = float(step()), timed(step, device)
-            print(f"  {name:28} {times[name]}, loss {loss:.4f}", flush=True)
+            step()
+            steps[name] = step
         except Exception as error:
-            if name == "fewfire":
-                raise
             skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
             print(f"  {name:28} skipped ({skipped[name]})")
+    times = timed(steps, device)
+    for name, step in steps.items():  # Equal losses show that the peers do the same work.
+        print(f"  {name:28} {times[name]}, loss {float(step()):.4f}")
     if fastest := min(times.keys() - {"fewfire"}, key=times.get, default=None):
         ratio = times[fastest].median / times["fewfire"].median
         print(f"  {ratio:.2f}x the fastest peer, {fastest}; the target is {TARGET:g}x")
@@ -186,11 +188,11 @@ def time_workload(workload, peers, device):
 def tune(workload, settings, device):
     """Changes one constant of engine/gpu/tuning.py at a time."""
     step = ours(*build(workload, device))
-    times = {"as it is": timed(step, device)}
+    times = timed({"as it is": step}, device)
     for name, values in settings.items():
         for value in values:
             with products(value) if name == "DENSE_SHARE" else mock.patch.object(tuning, name, value):
-                times[f"{name} = {value}"] = timed(step, device)
+                times |= timed({f"{name} = {value}": step}, device)
     print(f"\n{workload}", *(f"  {name:28} {timing}" for name, timing in times.items()), sep="\n")
     return {name: timing._asdict() for name, timing in times.items()}
 

@@ -6,8 +6,6 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]  # It has wheels for Linux only.
 

@@ -21,6 +21,12 @@ def test_wide_layers_and_sparse_products(name, device, launches):
     assert "sum_rows" in launches
 
 
+def test_the_block_sizes_of_a_real_wide_layer(device, monkeypatch):
+    """Sixteen warps, and a second tile."""
+    monkeypatch.setattr("fewfire.engine.gpu.tuning.ROWS_IN_FLIGHT", 16)
+    Trial(BY_NAME["lif-recurrent"], steps=2, batch=1, units=520, device=device).check("triton")
+
+
 @pytest.mark.parametrize("name", ["lif-cap", "readout-softmax", "egru-currents", "delta-lstm"])
 @pytest.mark.parametrize(
     "edge",

@@ -142,7 +142,7 @@ def test_a_deleted_layer_is_freed_without_the_cycle_collector(build):
         y, state = layer(spikes())
         dense(y).sum().backward()
         unused = layer(spikes(), state)
-        watched = [weakref.ref(each) for each in (layer, next(layer.parameters()))]
+        watched = [weakref.ref(each) for each in (layer, *layer.parameters())]
         del layer, y, state, unused
         assert [each() for each in watched] == [None] * len(watched)
     finally:

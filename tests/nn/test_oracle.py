@@ -1,7 +1,6 @@
 """Every layer and option equals its equations: outputs, lists, final state and all gradients."""
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
