@@ -115,7 +115,9 @@ def surrogates(arguments):
     for label, changes in SURROGATES.items():
         cells = []
         for name in names:
-            run = finished(arguments, name, epochs=SURROGATE_EPOCHS[name], rate_penalty=0, **changes)
+            run = finished(
+                arguments, name, epochs=SURROGATE_EPOCHS[name], rate_penalty=0, keep="accuracy", **changes
+            )
             loss = run.metrics["history"][run.metrics["best_epoch"] - 1]["validation_loss"]
             cells += [accuracies([run], "validation_accuracy"), f"{loss:.2f}", by_layer(run, "listed_share")]
         row(label, *cells)

@@ -78,12 +78,14 @@ def test_the_test_set_has_no_say_in_the_model(folder, tmp_path):
     )
 
 
-def test_the_epoch_kept_is_the_best_on_validation_data(folder, tmp_path):
+@pytest.mark.parametrize("keep", ["loss", "accuracy"])
+def test_the_epoch_kept_is_the_best_on_validation_data(keep, folder, tmp_path):
     data = shutil.copytree(folder, tmp_path / "data")
     for old, new in [("ant", "spare"), ("bee", "ant"), ("spare", "bee")]:  # Learning now makes it worse.
         (data / "validation" / old).rename(data / "validation" / new)
-    run = train(toy.recipe(data, epochs=6, learning_rate=0.02), tmp_path / "run")
-    best = max(run.metrics["history"], key=lambda e: (e["validation_accuracy"], -e["validation_loss"]))
+    run = train(toy.recipe(data, epochs=6, learning_rate=0.02, keep=keep), tmp_path / "run")
+    by_loss = sorted(run.metrics["history"], key=lambda entry: entry["validation_loss"])
+    best = by_loss[0] if keep == "loss" else max(by_loss, key=lambda entry: entry["validation_accuracy"])
     assert run.metrics["best_epoch"] == best["epoch"] < 6
     saved = load_run(run.folder, backend="reference")
     assert saved.evaluate(saved.samples("validation")).loss == best["validation_loss"]

@@ -75,20 +75,20 @@ class Progress:
         """Adds an epoch, and says whether it is the best so far. Without validation data, the last is."""
         self.history.append(entry)
         has_rival = self.best_epoch > 0 and "validation_accuracy" in entry
-        if has_rival and _merit(entry) <= _merit(self.history[self.best_epoch - 1]):
+        if has_rival and self._merit(entry) <= self._merit(self.history[self.best_epoch - 1]):
             return False
         self.best_epoch, self.best = len(self.history), self.weights
         return True
+
+    def _merit(self, entry: Mapping[str, Any]) -> tuple[float, float]:
+        accuracy = entry["validation_accuracy"] if self.recipe.train.keep == "accuracy" else 0.0
+        return accuracy, -entry["validation_loss"]
 
 
 def fingerprint(splits: Splits) -> str:
     """Of the names and labels of the samples that decide the weights."""
     listed = [(part.names, part.labels.tolist()) for part in (splits.train, splits.validation)]
     return hashlib.sha256(ascii(listed).encode()).hexdigest()
-
-
-def _merit(entry: Mapping[str, Any]) -> tuple[float, float]:
-    return entry["validation_accuracy"], -entry["validation_loss"]
 
 
 def _flat(recipe: Recipe) -> dict[str, Any]:

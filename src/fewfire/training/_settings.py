@@ -79,6 +79,9 @@ class TrainSettings:
     rate_penalty: float = _key(0.0, "weight of the mean of (firing rate - target_rate)^2", (0.0, 1e9), FIRING)
     target_rate: float = _key(0.0, "in spikes a neuron and step", (0.0, 1.0), FIRING)
     delta_penalty: float = _key(0.0, "weight of the mean size of the hidden changes sent", (0.0, 1e9), DELTA)
+    keep: str = _key(
+        "loss", 'keep the epoch with the best validation "loss" or "accuracy"', ("loss", "accuracy")
+    )
     seed: int = _key(0, "decides the first weights, the order of samples and all noise", (0, 2**63 - 1))
     memory: str = _key("", 'recompute steps to fit a budget such as "256MB"; empty for none')
     device: str = _key("cpu", "a torch device, such as cpu or cuda")
