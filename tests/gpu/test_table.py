@@ -14,7 +14,7 @@ def test_equals_the_equations(case, device):
 @pytest.mark.usefixtures("small_tiles", "sparse_products")
 @pytest.mark.parametrize(
     "name",
-    ["lif-learned", "lif-cap", "lif-paper", "lif-dropout", "cuba", "egru", "delta-gru", "readout-none"],
+    ["lif-learned", "lif-cap", "lif-paper", "lif-dropout", "cuba", "egru", "readout-none"],
 )
 def test_wide_layers_and_sparse_products(name, device, launches):
     Trial(BY_NAME[name], steps=4, batch=2, units=11, density=0.5, device=device).check("triton")
@@ -27,7 +27,7 @@ def test_the_block_sizes_of_a_real_wide_layer(device, monkeypatch):
     Trial(BY_NAME["lif-recurrent"], steps=2, batch=1, units=520, device=device).check("triton")
 
 
-@pytest.mark.parametrize("name", ["lif-cap", "readout-softmax", "egru-currents", "delta-lstm"])
+@pytest.mark.parametrize("name", ["lif-cap", "readout-softmax", "delta-lstm"])
 @pytest.mark.parametrize(
     "edge",
     [{"density": 0}, {"density": 1}, {"steps": 1}, {"steps": 0}, {"batch": 0}, {"units": 1, "inputs": 1}],

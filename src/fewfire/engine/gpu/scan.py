@@ -125,7 +125,7 @@ class Scan(torch.autograd.Function):
         grad_state, grad_outputs, grad_last, grad_values, *_ = grads
         plan: Plan = ctx.plan
         program, loop, zeros = plan.program, plan.loop, params.new_zeros
-        steps, batch, units = *ctx.shape[:2], params.shape[1]
+        steps, batch, units = ctx.shape[0], ctx.shape[1], params.shape[1]
 
         # Each sample's share of the constants' gradients travels back in time with that of its state.
         carried = zeros(2, program.states + len(program.learned), batch, units)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from fewfire.engine.gpu.kernels import draws
 from fewfire.engine.gpu.kernels.rows import weighted_sums
-from fewfire.engine.gpu.kernels.tiles import load_each, load_scalars, store_each
+from fewfire.engine.gpu.kernels.tiles import load_each, load_scalars, spread, store_each
 
 
 @triton.jit
@@ -97,6 +97,7 @@ def forward_loop(
         row, half = t * batch + sample, (length - t) & 1  # A step reads one half and writes the other.
         part = row * tl.num_programs(1) + tl.program_id(1)
         received_at, sent_at = 2 * own + half * UNITS, 2 * own + (1 - half) * UNITS
+        ending = spread(t, segment) == length - 1
         count = 0
         sent = 0
         for start in range(0, SPAN, TILE):
@@ -129,7 +130,7 @@ def forward_loop(
                         units, value, listed,
                     )  # fmt: skip
                     if weight is not None:
-                        tl.store(emitted + own + units, value, mask & (t == length - 1))
+                        tl.store(emitted + own + units, value, mask & ending)
                 else:
                     key = draws.keys(tl.load(seeds + sample), tl.load(steps_before + sample) + t, units)
                     tl.store(ranks + own + units, draws.rank(value, listed, key), mask)
@@ -150,7 +151,7 @@ def forward_loop(
                     units, value, rank < cut,
                 )  # fmt: skip
                 if weight is not None:
-                    tl.store(emitted + own + units, value, mask & (t == length - 1))
+                    tl.store(emitted + own + units, value, mask & ending)
 
         if counts is not None:
             tl.store(counts + part, count)
