@@ -157,7 +157,7 @@ class Workspace:
         starts = round_up(table.rows // 16 + 2)
         quads, sums = (
             self.scratch(workers * stride * QUAD_WORDS, True),
-            self.scratch(workers * stride * 4, True),
+            self.scratch(workers * stride * 8, True),
         )
         return jobs.DotRoom(
             strip, 48 if shared else 0, quads, sums, stride, self.scratch(workers * starts), starts

@@ -2,7 +2,7 @@
 
 from fewfire.engine.cpu.jobs import QUAD_WORDS, TILE, DotRoom, Floats, Ints, Longs, Table
 from fewfire.engine.cpu.kernels.language import helper, inlined, prefetch
-from fewfire.engine.cpu.kernels.vectors import fma, load, load_first, store, store_first, totals, zeros
+from fewfire.engine.cpu.kernels.vectors import fma, half_totals, load, load_first, store, store_first, zeros
 
 
 @inlined
@@ -26,31 +26,34 @@ def sum_rows(
 
 
 @helper
-def _sort_quads(quads: Ints, starts: Ints, offsets: Longs, indices: Ints, lists: int, sources: int) -> int:
+def _sort_quads(
+    quads: Ints, starts: Ints, offsets: Longs, indices: Ints, lists: int, sources: int, shift: int
+) -> int:
     """Cuts lists into runs of four entries, ordered by where in the table they lie. Returns their number.
 
     A short last run repeats its last entry, which is cheaper than a branch.
     """
-    for band in range((sources >> 4) + 2):
+    bands = (sources >> shift) + 1
+    for band in range(bands + 1):
         starts[band] = 0
-    for row in range(lists):
+    for row in range(lists if bands > 1 else 0):
         end = offsets[row + 1] - 1
         for entry in range(offsets[row], end + 1, 4):
-            starts[(indices[min(entry + 1, end)] >> 4) + 1] += 1
-    for band in range((sources >> 4) + 1):
+            starts[(indices[min(entry + 1, end)] >> shift) + 1] += 1
+    for band in range(bands):
         starts[band + 1] += starts[band]
     number = 0
     for row in range(lists):
         end = offsets[row + 1] - 1
         for entry in range(offsets[row], end + 1, 4):
-            band = indices[min(entry + 1, end)] >> 4
+            band = indices[min(entry + 1, end)] >> shift
             quad = quads + starts[band] * QUAD_WORDS
             starts[band] += 1
             for k in range(4):
                 quad[k] = indices[min(entry + k, end)]
             quad[4], quad[5] = row, number
-            number += 4
-    return starts[sources >> 4]
+            number += 8
+    return number >> 3
 
 
 @helper
@@ -70,8 +73,16 @@ def dot_lists(
     The lists walk down a strip of the table together, so a piece that one has brought into the first-level
     cache serves the others too.
     """
-    quads, sums = room.quads + worker * room.stride * QUAD_WORDS, room.sums + worker * room.stride * 4
-    count = _sort_quads(quads, room.starts + worker * room.starts_stride, offsets, indices, lists, table.rows)
+    quads, sums = room.quads + worker * room.stride * QUAD_WORDS, room.sums + worker * room.stride * 8
+    count = _sort_quads(
+        quads,
+        room.starts + worker * room.starts_stride,
+        offsets,
+        indices,
+        lists,
+        table.rows,
+        4 if lists > 1 and table.rows * table.width > 6000 else 32,
+    )
     start, row_stride, tile_stride = 0, table.row_stride, table.tile_stride
     while start < table.width:
         stop = min(start + room.strip, table.width)
@@ -96,14 +107,13 @@ def dot_lists(
                 v = load_first(vector + (whole + c), 16, left)
                 s0, s1 = fma(v, load_first(r0 + at, 16, left), s0), fma(v, load_first(r1 + at, 16, left), s1)
                 s2, s3 = fma(v, load_first(r2 + at, 16, left), s2), fma(v, load_first(r3 + at, 16, left), s3)
-            four = totals(s0, s1, s2, s3)
-            store(sums + quad[5], four + load(sums + quad[5], 4) if start else four)
+            halves = half_totals(s0, s1, s2, s3)
+            store(sums + quad[5], halves + load(sums + quad[5], 8) if start else halves)
         start = stop
     for row in range(lists):
-        first, entries = offsets[row], offsets[row + 1] - offsets[row]
-        for k in range(0, entries, 16):  # What runs past a list's end is overwritten by the next.
-            if first + k + 16 <= offsets[lists]:
-                store(out + (first + k), load(sums + k, 16))
+        for entry in range(offsets[row], offsets[row + 1], 4):
+            four, sums = load(sums, 4) + load(sums + 4, 4), sums + 8
+            if entry + 4 <= offsets[lists]:  # What runs past a list's end is overwritten by the next.
+                store(out + entry, four)
             else:
-                store_first(out + (first + k), load(sums + k, 16), entries - k)
-        sums = sums + (entries + 3 & -4)
+                store_first(out + entry, four, offsets[lists] - entry)

@@ -85,23 +85,23 @@ def _exchange(builder: Any, a: Any, b: Any, distance: int) -> tuple[Any, Any]:
 
 
 @intrinsic
-def totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """A vector of the sums of four vectors, which together cost little more than one."""
+def half_totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Eight lanes, of which k and k + 4 add up to the sum of the k-th vector. No shuffle crosses 128 bits."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def fold(vector: Any, lanes: int) -> Any:
-            while (n := vector.type.count) > lanes:
-                halves = (shuffle(builder, vector, vector, [*range(k, k + n // 2)]) for k in (0, n // 2))
-                vector = builder.fadd(*halves)
-            return vector
+        def fold(vector: Any) -> Any:
+            return builder.fadd(*(shuffle(builder, vector, vector, [*range(k, k + 8)]) for k in (0, 8)))
 
-        def merge(x: Any, y: Any, distance: int) -> Any:
-            return builder.fadd(*_exchange(builder, x, y, distance))
+        def merge(x: Any, y: Any, lanes: list[int]) -> Any:
+            low = [*lanes, *(lane + 4 for lane in lanes)]
+            return builder.fadd(
+                shuffle(builder, x, y, low), shuffle(builder, x, y, [lane + 2 for lane in low])
+            )
 
-        p, q, r, s = (fold(vector, 8) for vector in args)
-        return fold(merge(merge(p, r, 2), merge(q, s, 2), 1), 4)
+        p, q, r, s = map(fold, args)
+        return merge(merge(p, q, [0, 8, 1, 9]), merge(r, s, [0, 8, 1, 9]), [0, 1, 8, 9])
 
-    return Vector(4)(a, b, c, d), code
+    return Vector(8)(a, b, c, d), code
 
 
 @intrinsic
