@@ -60,9 +60,9 @@ def nonzeros(
         if delay <= step < span.lengths[sample]:
             source = row - delay * span.batch
             start, stop = events.offsets[source], events.offsets[source + 1]
-            for line in range(0, 48, 16):  # Lists are too short for the processor to see the stream in them.
-                prefetch(events.indices + (stop + 256 + line))
-                prefetch(events.values + (stop + 256 + line))
+            for entry in range(start, stop, 16):  # Short lists hide the stream from the processor.
+                prefetch(events.indices + (entry + 512))
+                prefetch(events.values + (entry + 512))
             count += copy_nonzeros(
                 indices + count, values + count, events.indices + start, events.values + start, stop - start
             )
