@@ -89,6 +89,21 @@ def test_second_derivatives_are_refused_by_name():
         torch.autograd.grad(layer(torch.ones(2, 1, 3))[0].sum(), layer.input_weight, create_graph=True)
 
 
+def test_torch_func_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.grad(lambda x: ff.nn.LIF(3, 3)(x)[0].sum())(torch.ones(2, 1, 3))
+
+
+def test_autocast_does_not_reach_the_backward_pass():
+    layer, x = ff.nn.LIF(9, 20, recurrent=True), ff.Events.from_dense(torch.rand(8, 3, 9) < 0.4)
+    gradients = []
+    for enabled in (False, True):
+        with torch.autocast("cpu", enabled=enabled):
+            y, _ = layer(x, layer(x)[1])
+            gradients.append(torch.autograd.grad(y.sum(), list(layer.parameters())))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
 def test_a_fallback_says_so_and_a_named_backend_raises():
     layer, x = ff.nn.LIF(3, 3).double(), torch.ones(2, 1, 3).double()
     with pytest.warns(ff.FallbackWarning, match="reference backend.*float64"):

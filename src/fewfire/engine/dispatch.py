@@ -23,6 +23,8 @@ def run(call: Call, owner: object = None) -> Result:
         with torch.autocast(device.type, enabled=False):  # Half precision would flip spikes.
             return run(call, owner)
     name = backends.choose(dtype, device)
+    if name != "reference" and torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(f"the {name} backend does not support torch.func; use torch.autograd")
     backend = backends.load(name)
     inputs, weight = call.inputs, call.input_weight
     if isinstance(inputs, Tensor) and weight is not None:

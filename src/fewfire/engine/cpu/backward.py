@@ -156,7 +156,7 @@ class Backward:
             grad_weight.addmm_((emitted if empty is None else emitted.masked_fill(empty, 0)).T, first)
         if not self.needed.emitted:
             return None
-        gradient = first @ weight.T
+        gradient = torch.mm(first, weight.T, out=torch.empty_like(emitted))  # With `out`, autocast keeps off.
         return gradient if empty is None or final is None else torch.where(empty, final, gradient)
 
 
