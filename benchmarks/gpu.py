@@ -1,6 +1,6 @@
 """Checks the triton backend on a GPU, then times it beside its peers.
 
-    python benchmarks/gpu.py [--only check|time|tune] [--tf32] [--out results.json] [CASE ...]
+    python benchmarks/gpu.py [CASE ...] [--only check|time|tune] [--tf32] [--out results.json]
 
 It needs torch, NumPy, Triton and this checkout. A peer that is absent or fails is skipped and named. It exits
 with 1 if a check fails. `--rehearse` runs the same code at toy sizes on the CPU, and measures nothing.

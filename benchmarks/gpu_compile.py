@@ -1,6 +1,6 @@
 """Compiles the triton backend's kernels for GPUs that need not be present, and reports what they use.
 
-    python benchmarks/gpu_compile.py [--units 256 512] [--arch 80 90] [--json] [CASE ...]
+    python benchmarks/gpu_compile.py [CASE ...] [--units 256 512] [--arch 80 90] [--json]
 
 Every row of the tests' table runs forward and backward, with each launch replaced by Triton's own warm-up,
 so the kernels are specialised exactly as a real launch would have them.
