@@ -41,6 +41,8 @@ def test_numpy_files(tmp_path):
     np.testing.assert_array_equal(read(plain, time_unit="s", columns=list("xypt")), EXPECTED)
     with pytest.raises(ValueError, match="unnamed columns"):
         read(plain, time_unit="s")
+    with pytest.raises(ValueError, match=r"bool frames of shape \[9, 2\], not a row for each event"):
+        read(write_array(tmp_path / "e.npy", np.ones((9, 2), bool)), time_unit="s", columns=list("tx"))
 
 
 def test_pickles_are_refused(tmp_path):

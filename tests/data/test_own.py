@@ -191,3 +191,15 @@ def test_proposal_for_channels_and_for_a_public_set(tmp_path):
     assert (settings.sensor, settings.origin, settings.dt) == ((12,), "zero", 0.002)
     write_heidelberg(tmp_path / "public/shd_train.h5", [], [], [])
     assert propose(tmp_path / "public") == Settings.of("shd")
+
+
+def test_splits_are_never_taken_for_classes(tmp_path):
+    write_classes(tmp_path / "flat", ["train", "test"], count=2)
+    with pytest.raises(ValueError, match="splits test, train but no labels"):
+        load("audio", tmp_path / "flat")
+
+    write_classes(tmp_path / "contest/train", ["no", "yes"], count=3)
+    write_classes(tmp_path / "contest", ["test"], count=2)
+    (tmp_path / "contest/val").mkdir()
+    with pytest.warns(UserWarning, match="ignored 2 files"):
+        assert load("audio", tmp_path / "contest").classes == ("no", "yes")

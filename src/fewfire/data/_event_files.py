@@ -44,6 +44,11 @@ def _has_events(names: Any) -> bool:
 def _from_array(array: np.ndarray, columns: tuple[str, ...], unit: str = "") -> Recording:
     if array.dtype.names:
         return recording_of(array, unit)
+    if array.ndim > 2 or array.dtype == bool:
+        raise ValueError(
+            f"holds {array.dtype} frames of shape {list(array.shape)}, not a row for each event; "
+            "for a raster, save `t, x = raster.nonzero()` with numpy.savez(file, t=t, x=x)"
+        )
     if not columns:
         raise ValueError(f"holds an array of shape {list(array.shape)} with unnamed columns; {_NAME_COLUMNS}")
     if array.ndim != 2 or array.shape[1] != len(columns):

@@ -52,9 +52,14 @@ def _from_folder(root: Path, suffixes: Collection[str]) -> list[Item]:
         label = text_of(root.resolve().name)
         return [Item(text_of(path.name), label, "train", path) for path in _recordings(root, suffixes)]
     named = {folder: _split_of(folder.name) for folder in below}
+    if len(below) > 1 and all(named.values()) and not any(map(folders, below)):
+        raise ValueError(
+            f"{root} has the splits {', '.join(folder.name for folder in below)} but no labels; expected a "
+            'folder for each class inside them, or a CSV with the columns "path", "label" and "split"'
+        )
     if "train" not in named.values() and not (all(named.values()) and all(map(folders, below))):
         named = {root: "train"}
-    elif not all(folders(folder) for folder, split in named.items() if split):
+    elif not all(folders(folder) for folder, split in named.items() if split == "train"):
         named = {root: "train"}  # A class can be called "train".
     items, used, above = [], set(), tuple(os.path.realpath(folder) for folder in {root, *named})
     for top, split in named.items():
