@@ -171,3 +171,30 @@ def test_cropping_is_reported():
     with pytest.warns(UserWarning, match="cropped 2 of 4 events"):
         events = Events.from_times([0.99, 1.0, 1.29, 1.3], [0] * 4, 1, 0.1, t0=1, steps=3)
     assert steps_of(events) == [0, 2]
+
+
+@pytest.mark.parametrize("dt", [np.float32(0.004), torch.tensor(0.004), np.array(0.004)])
+def test_a_step_given_as_a_narrow_scalar_is_the_decimal_that_was_typed(dt):
+    edges = np.arange(1000) * 4 / 1000
+    assert (Events.from_times(edges, [0] * 1000, size=1, dt=dt).to_dense() == 1).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.float32])
+def test_the_origin_may_be_the_first_time_of_a_tensor(dtype):
+    times = torch.tensor([108, 100, 103], dtype=dtype)
+    events = Events.from_times(times, [0, 0, 0], size=1, dt=4, t0=times.min())
+    assert events.to_dense().flatten().tolist() == [2, 0, 1]
+
+
+def test_unsigned_frames_and_numpy_dimensions():
+    frames = torch.from_numpy(np.array([[[0, 40_000]], [[3, 0]]], np.uint16))
+    assert Events.from_dense(frames).sum(np.int64(0)).tolist() == [[3, 40_000]]
+
+
+def test_what_is_no_dense_tensor_is_named():
+    x = torch.ones(2, 1, 3)
+    for wrong, name in [(x.numpy(), "ndarray"), (Events.from_dense(x), "Events"), (x.to_sparse(), "sparse")]:
+        with pytest.raises(TypeError, match=name):
+            Events.from_dense(wrong)
+    with pytest.raises(TypeError, match="dt to be a number"):
+        Events.from_times([1], [0], size=1, dt=None)

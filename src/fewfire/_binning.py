@@ -17,6 +17,7 @@ def bin_events(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns the offsets, unit indices and counts of each step's list."""
     times, units = _vector("times", times), _vector("units", units)
+    dt, t0 = _number("dt", dt, as_typed=True), _number("t0", t0)
     if len(times) != len(units):
         raise ValueError(f"expected one unit for each time, got {len(times)} times and {len(units)} units")
     if not isinstance(size, numbers.Integral) or not 0 < size <= MAX_UNITS:
@@ -53,8 +54,23 @@ def bin_events(
     return offsets, (keys % int(size)).astype(np.int32), counts
 
 
+def _array(values: Any) -> np.ndarray:
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    return (values.double() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+def _number(name: str, value: Any, as_typed: bool = False) -> float:
+    """`as_typed` reads a narrow float as its shortest decimal: a step's error would grow with each step."""
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor) and (array := _array(value)).ndim == 0:
+        value = float(str(array)) if as_typed and array.dtype.kind == "f" else array.item()
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"expected {name} to be a number, got {value!r}")
+    return value  # type: ignore[return-value]
+
+
 def _vector(name: str, values: Any) -> np.ndarray:
-    array = values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+    array = _array(values)
     if array.dtype.kind not in "iuf":
         raise TypeError(f"expected {name} to be integers or floats, got {array.dtype}")
     if array.ndim != 1:

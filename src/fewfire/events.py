@@ -45,10 +45,14 @@ class Events:
     @eager
     def from_dense(dense: Tensor) -> Events:
         """Lists the non-zeros of a `[T, B, N]` tensor, or all of it if it requires grad."""
-        if not isinstance(dense, Tensor) or dense.is_complex():
-            raise TypeError(f"expected a real tensor, got {getattr(dense, 'dtype', type(dense).__name__)}")
+        if not isinstance(dense, Tensor):
+            raise TypeError(f"expected a real tensor, got {type(dense).__name__}")
+        if dense.is_complex() or dense.layout != torch.strided:
+            raise TypeError(f"expected a real tensor that is dense, got {dense.dtype} in {dense.layout}")
         if dense.dim() != 3:
             raise ValueError(f"expected a tensor of shape [steps, batch, units], got {list(dense.shape)}")
+        if dense.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch cannot index these.
+            dense = dense.to(torch.get_default_dtype())
         listed = torch.ones_like(dense, dtype=torch.bool) if dense.requires_grad else dense != 0
         events = from_mask(dense, listed)
         return events if dense.is_floating_point() else events.to(torch.get_default_dtype())
@@ -150,7 +154,7 @@ class Events:
     @eager
     def sum(self, dim: int | Sequence[int] | None = None) -> Tensor:
         """Equals `to_dense().sum(dim)`, at the cost of the lists. Differentiable."""
-        dims = [0, 1, 2] if dim is None else [dim] if isinstance(dim, int) else list(dim)
+        dims = [0, 1, 2] if dim is None else list(dim) if isinstance(dim, Sequence) else [dim]
         if not dims or any(not -3 <= d < 3 for d in dims):
             raise IndexError(f"expected dimensions from -3 to 2, got {dim}")
         kept = sorted({0, 1, 2} - {d % 3 for d in dims})

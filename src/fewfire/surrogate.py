@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
+import numbers
 from dataclasses import dataclass
 
 import torch
@@ -37,8 +38,9 @@ class Surrogate(abc.ABC):
 class _PositiveFields(Surrogate):
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not (isinstance(value, int | float) and 0 < value < math.inf):
+            if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
                 raise ValueError(f"{type(self).__name__} expected a positive, finite {name}, got {value!r}")
+            object.__setattr__(self, name, float(value))
 
 
 @dataclass(frozen=True)

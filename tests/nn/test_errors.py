@@ -132,3 +132,17 @@ def test_a_named_backend_runs_or_raises_and_a_fallback_says_so():
         layer(X.double())
     with pytest.warns(ff.FallbackWarning, match="reference backend"):
         layer(X.double())
+
+
+@each_kind
+def test_a_sparse_tensor_is_named(kind):
+    with pytest.raises(TypeError, match=r"dense tensor, got a tensor in torch\.sparse_coo"):
+        kind(5, 6)(X.to_sparse())
+
+
+def test_a_delta_layer_speaks_in_the_callers_terms():
+    with pytest.raises(ValueError, match=r"\[batch, steps, 7\], got \[4, 3, 5\]"):
+        nn.DeltaLSTM(7, 6, batch_first=True)(X)
+    with pytest.raises(ValueError, match="threshold of 0 or more, got None"):
+        nn.DeltaLSTM(5, 6, threshold=None)
+    assert nn.DeltaLSTM(5, 6, threshold=(0.1, 0.2), input_threshold=0.3).threshold == (0.3, 0.2)

@@ -1,7 +1,11 @@
 """Dropout, caps, learned constants, penalties and calibration, by what they promise."""
 
+import copy
+
+import numpy as np
 import pytest
 import torch
+from torch.nn.utils import parametrizations, prune
 
 import fewfire as ff
 from fewfire import nn
@@ -100,3 +104,45 @@ def test_calibration_names_a_layer_that_cannot_fire_and_leaves_its_weights():
     with pytest.raises(ValueError, match="layer 0 cannot fire"):
         nn.calibrate(model, torch.zeros(3, 2, 5))
     assert torch.equal(model[0].input_weight, before)
+
+
+def test_calibration_sees_the_whole_batch_through_checkpointing():
+    x = (torch.rand(60, 4, 20) < torch.linspace(0, 0.4, 60)[:, None, None]).float()
+    plain = nn.Sequential(nn.LIF(20, 16), nn.LIF(16, 16))
+    inner = copy.deepcopy(plain)
+    wrapped = nn.Sequential(nn.Checkpointed(inner, ff.checkpoint.Standard(chunk=5)))
+    assert list(nn.calibrate(wrapped, x).values()) == list(nn.calibrate(plain, x).values())
+    torch.testing.assert_close(inner.state_dict(), plain.state_dict())
+    assert "forward" not in vars(wrapped[0])
+
+
+@pytest.mark.parametrize("derive", [prune.identity, parametrizations.weight_norm])
+def test_calibration_refuses_weights_that_would_not_keep_their_scale(derive):
+    with pytest.raises(ValueError, match="calibrate before pruning"):
+        nn.calibrate(derive(nn.LIF(5, 6), "input_weight"), torch.ones(4, 2, 5))
+
+
+@pytest.mark.parametrize("batch", [3, 6])
+def test_batch_norm_normalises_units_even_when_the_batch_is_as_wide(batch):
+    x = torch.randn(9, batch, 6) + torch.arange(6)
+    expected = (x - x.mean((0, 1))) / (x.var((0, 1), correction=0) + 1e-5).sqrt()
+    torch.testing.assert_close(nn.Sequential(torch.nn.BatchNorm1d(6))(x)[0], expected)
+
+
+def test_numpy_scalars_serve_as_constants():
+    x, outputs = torch.rand(9, 2, 6), []
+    for number in (float, np.float32):
+        layer = nn.LIF(None, 6, beta=number(0.5), surrogate=ff.surrogate.Boxcar(number(0.25)))
+        outputs.append(listed(layer(x)[0]))
+    assert torch.equal(*outputs)
+
+
+def test_the_default_device_is_not_used():
+    model = nn.Sequential(nn.DeltaGRU(5, 6), nn.LIF(6, 6, dropout=0.2, recurrent=True), nn.Readout(6, 2))
+    x = torch.randn(9, 2, 5)
+    torch.manual_seed(0)
+    expected = model(x, lengths=[9, 4])[0]
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        found = model(x, lengths=[9, 4])[0]
+    assert torch.equal(found, expected)

@@ -1,5 +1,6 @@
 """Setting and penalising firing rates."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from fewfire._eager import eager
 from fewfire.cells.options import ACTIVITY
 from fewfire.events import Events, lists
 from fewfire.nn.base import Lengths, check_lengths
+from fewfire.nn.checkpointed import Checkpointed
 from fewfire.nn.layer import Layer
 
 
@@ -49,6 +51,12 @@ def calibrate(
     if not 0 < rate < 1:
         raise ValueError(f"expected a rate between 0 and 1, got {rate}")
     names = {layer: name for name, layer in model.named_modules() if isinstance(layer, Layer)}
+    for layer, name in names.items():
+        if not isinstance(layer.input_weight, torch.nn.Parameter | None):
+            raise ValueError(
+                f"calibrate cannot rescale layer {name or type(layer).__name__}, whose input_weight is "
+                "computed anew for each call; calibrate before pruning or parametrising it"
+            )
     reached: dict[str, float] = {}
 
     def rescale(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -60,12 +68,14 @@ def calibrate(
                     f"the nearest is {found:.2%}. Check that its input is not silent, or choose another rate"
                 )
 
-    hooks = [layer.register_forward_pre_hook(rescale, with_kwargs=True) for layer in names]
-    try:
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if module in names:
+                stack.enter_context(module.register_forward_pre_hook(rescale, with_kwargs=True))
+            elif isinstance(module, Checkpointed):  # Its layers must see the whole batch, not a chunk.
+                vars(module)["forward"] = module.module
+                stack.callback(vars(module).pop, "forward")
         model(x) if lengths is None else model(x, lengths=lengths)
-    finally:
-        for hook in hooks:
-            hook.remove()
     return reached
 
 

@@ -53,6 +53,8 @@ def check_input(who: str, x: Any, width: int, like: Tensor | None) -> Events | T
             "; a layer returns (output, state), so pass on the output alone" if isinstance(x, tuple) else ""
         )
         raise TypeError(f"{who} expected Events or a tensor, got {type(x).__name__}{hint}")
+    if isinstance(x, Tensor) and x.layout != torch.strided:
+        raise TypeError(f"{who} expected Events or a dense tensor, got a tensor in {x.layout}")
     if len(x.shape) != 3 or x.shape[2] != width:
         raise ValueError(f"{who} expected input of shape [steps, batch, {width}], got {list(x.shape)}")
     if like is not None and x.device != like.device:
@@ -72,7 +74,7 @@ def check_lengths(lengths: Lengths, x: Events | Tensor) -> Tensor | None:
     if lengths is None:
         return None
     steps, batch, _ = x.shape
-    lengths = torch.as_tensor(lengths)
+    lengths = lengths if isinstance(lengths, Tensor) else torch.as_tensor(lengths, device="cpu")
     if batch and (lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool):
         raise TypeError(f"expected lengths to be integers, got {lengths.dtype}")
     if lengths.shape != (batch,):
@@ -104,5 +106,6 @@ def check_state_tensor(
 
 def new_seeds(batch: int, device: torch.device, training: bool) -> Tensor:
     """Drawn from torch's generator in training. Zero in evaluation, whose results must be repeatable."""
-    seeds = torch.randint(2**62, (batch,)) if training else torch.zeros(batch, dtype=torch.int64)
-    return seeds.to(device)
+    if not training:
+        return torch.zeros(batch, dtype=torch.int64, device=device)
+    return torch.randint(2**62, (batch,), device="cpu").to(device)

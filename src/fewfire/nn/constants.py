@@ -1,13 +1,12 @@
 """A cell's per-neuron constants, fixed or learned within a range."""
 
 import math
+import numbers
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from fewfire.engine.call import is_number
 
 Constant = float | Tensor
 Range = tuple[float, float]
@@ -47,12 +46,13 @@ class Learned(torch.nn.Module):
 
 
 def check_range(name: str, value: Any, bounds: Range) -> None:
-    if not (is_number(value) or isinstance(value, Tensor)):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | Tensor):
         raise TypeError(f"expected {name} to be a number or a tensor, got {value!r}")
     values = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
     wrong = ~((values >= bounds[0]) & (values <= bounds[1]) & values.isfinite())
     if wrong.any():
-        raise ValueError(f"expected {name} from {bounds[0]} to {bounds[1]}, got {values[wrong][0].item()}")
+        limit = "any finite value" if bounds[1] == math.inf else bounds[1]
+        raise ValueError(f"expected {name} from {bounds[0]} to {limit}, got {values[wrong][0].item()}")
 
 
 def resolve(units: int, learn: bool | Collection[str], **constants: tuple[Any, Range]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Delta RNNs, which stand in for torch's RNN, GRU and LSTM."""
 
 import math
+import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -45,7 +46,7 @@ class DeltaBase(base.SequenceModule):
         dropout: float = 0.0,
         bidirectional: bool = False,
         *,
-        threshold: float = 0.1,
+        threshold: float | tuple[float, float] = 0.1,
         input_threshold: float | None = None,
         hidden_threshold: float | None = None,
         track_activity: bool = False,
@@ -59,8 +60,11 @@ class DeltaBase(base.SequenceModule):
         self.bias, self.batch_first, self.bidirectional = bias, batch_first, bidirectional
         self.dropout = base.check_dropout(dropout)
         self.track_activity = track_activity
-        self.input_threshold = threshold if input_threshold is None else input_threshold
-        self.hidden_threshold = threshold if hidden_threshold is None else hidden_threshold
+        self.threshold = threshold
+        if input_threshold is not None:
+            self.input_threshold = input_threshold
+        if hidden_threshold is not None:
+            self.hidden_threshold = hidden_threshold
 
         rows = RECURRENCES[self._recurrence].gates * hidden_size
         directions = ("", "_reverse") if bidirectional else ("",)
@@ -81,7 +85,7 @@ class DeltaBase(base.SequenceModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("input_threshold", "hidden_threshold"):
-            if not 0 <= value < math.inf:
+            if not (isinstance(value, numbers.Real | Tensor) and 0 <= float(value) < math.inf):
                 raise ValueError(f"expected a finite threshold of 0 or more, got {value!r}")
             value = float(value)
         super().__setattr__(name, value)
@@ -133,6 +137,11 @@ class DeltaBase(base.SequenceModule):
             y, state = self._run(x.unsqueeze(1), state, lengths, batched=False)
             return y.squeeze(1), state
         if self.batch_first and isinstance(x, Tensor) and x.dim() == 3:
+            if x.shape[2] != self.input_size:
+                raise ValueError(
+                    f"{type(self).__name__} expected input of shape [batch, steps, {self.input_size}], "
+                    f"got {list(x.shape)}"
+                )
             y, state = self._run(x.transpose(0, 1), state, lengths, batched=True)
             return y.transpose(0, 1), state
         return self._run(x, state, lengths, batched=True)
@@ -176,11 +185,11 @@ class DeltaBase(base.SequenceModule):
         held_input, held_hidden = memory["held_input_l0"], memory["held_hidden_l0"]
         if not (
             isinstance(x, Tensor)
+            and len(hidden) == len(recurrence.hidden)
             and x.shape == held_input.shape == (1, held_hidden.shape[1], self.input_size)
             and hidden[0].shape == held_hidden.shape == (1, held_input.shape[1], self.hidden_size)
             and x.dtype == held_input.dtype == weights[0].dtype
             and x.device == held_input.device == weights[0].device
-            and len(hidden) == len(recurrence.hidden)
         ):
             return None
         y, carry = DeltaPass(self, recurrence, *weights).one_step(x, hidden, held_input, held_hidden)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import BatchNorm1d
 
 from fewfire.events import Events
 from fewfire.nn.base import Lengths, SequenceModule
@@ -14,7 +15,7 @@ class Sequential(torch.nn.Sequential, SequenceModule):
     """Runs modules in turn. Its state is a tuple with one item for each.
 
     A plain torch module gets a dense `[T, B, ...]` tensor, must act on each step alone, and has the empty
-    tuple for its state.
+    tuple for its state. `BatchNorm1d` normalises each unit over all steps and samples.
     """
 
     @property
@@ -41,7 +42,7 @@ class Sequential(torch.nn.Sequential, SequenceModule):
                 x, own = module(x, own, lengths=lengths)
                 reduced = module.reduces_time
             else:
-                x, own = module(x.to_dense() if isinstance(x, Events) else x), ()
+                x, own = _on_each_step(module, x.to_dense() if isinstance(x, Events) else x), ()
                 if not isinstance(x, Tensor | Events):
                     raise TypeError(
                         f"Sequential expected {type(module).__name__} to return a tensor, got "
@@ -49,3 +50,11 @@ class Sequential(torch.nn.Sequential, SequenceModule):
                     )
             states.append(own)
         return x, tuple(states)
+
+
+def _on_each_step(module: torch.nn.Module, x: Tensor) -> Any:
+    # Given [T, B, N], it would take the samples for its channels, and silently so where B equals N.
+    stock_norm = isinstance(module, BatchNorm1d) and type(module).forward is BatchNorm1d.forward
+    if stock_norm and x.dim() == 3 and x.shape[2] == module.num_features:
+        return module(x.flatten(0, 1)).view_as(x)
+    return module(x)
