@@ -215,6 +215,14 @@ def with_values(events: Events, values: Tensor) -> Events:
     return Events(events._lists._replace(values=values), events.shape)
 
 
+def split_steps(events: Events, steps: int) -> list[Events]:
+    """As `Tensor.split`. Slicing would cost each part a gradient of the whole's size."""
+    detached = events.detach()
+    parts = [detached[start : start + steps] for start in range(0, len(events), steps)]
+    values = events._lists.values.split([len(part._lists.values) for part in parts])
+    return list(map(with_values, parts, values))
+
+
 def offsets_of(counts: Tensor) -> Tensor:
     return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
 

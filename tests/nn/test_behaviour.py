@@ -189,7 +189,7 @@ def test_a_cap_and_dropout_hide_no_nan():
     assert y.to_dense()[0, :, 4].isnan().all()
 
 
-@each(FIRING | READOUTS)
+@each(KINDS)
 def test_event_input_is_never_made_dense(build):
     steps, batch, inputs = 10, 8, 20_000
     layer, x = build(inputs, 2), spikes(steps, batch, inputs, rate=0.001)

@@ -6,6 +6,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import fewfire as ff
 from fewfire import nn
+from fewfire.events import lists
+from fewfire.nn import delta_pass
 from tests.nn.oracle import Oracle
 from tests.nn.trial import as_dict, assert_close, flatten, with_gradients
 
@@ -143,3 +145,19 @@ def test_running_sums_do_not_drift_over_100000_steps(kind, backend):
         # The cell forgets within tens of steps, so a short exact run gives the truth at the end.
         exact = theirs.double()(x[-3000:].double())[0]
     assert (y[-2500:] - exact[-2500:]).abs().max() < 2e-5
+
+
+@each_kind
+@pytest.mark.parametrize("lengths", [None, [11, 4, 0]])
+def test_events_in_short_spans_equal_the_dense_input(kind, lengths, monkeypatch):
+    monkeypatch.setattr(delta_pass, "_DENSE_ELEMENTS", 2 * 3 * 5)
+    monkeypatch.setattr(delta_pass, "REFRESH_STEPS", 7)
+    layer = getattr(nn, f"Delta{kind}")(5, 7, bidirectional=True)
+    events = ff.Events.from_dense(torch.randn(11, 3, 5) * (torch.rand(11, 3, 5) < 0.4))
+    values, weights = lists(events).values.requires_grad_(), torch.randn(11, 3, 14)
+    found = []
+    for x in (events, events.to_dense()):
+        y, state = layer(x, lengths=lengths)
+        gradients = torch.autograd.grad((y * weights).sum(), [values, *layer.parameters()])
+        found.append([y, state.memory, gradients])
+    torch.testing.assert_close(*found)

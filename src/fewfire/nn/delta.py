@@ -130,8 +130,8 @@ class DeltaBase(base.SequenceModule):
             if x.sorted_indices is not None:
                 y, lengths = y[:, x.sorted_indices], lengths[x.sorted_indices.cpu()]
             return x._replace(data=pack_padded_sequence(y, lengths).data), state
-        if isinstance(x, Events):  # Always time first. The changes of a sparse signal need its zeros.
-            y, state = self._run(x.to_dense(), state, lengths, batched=True)
+        if isinstance(x, Events):  # Always time first.
+            y, state = self._run(x, state, lengths, batched=True)
             return y.transpose(0, 1) if self.batch_first else y, state
         if isinstance(x, Tensor) and x.dim() == 2:
             y, state = self._run(x.unsqueeze(1), state, lengths, batched=False)
@@ -202,7 +202,7 @@ class DeltaBase(base.SequenceModule):
             return (*weights, None, None)
         return (*weights, getattr(self, "bias_ih" + suffix), getattr(self, "bias_hh" + suffix))
 
-    def _unpack_state(self, state: Any, x: Tensor, batched: bool) -> tuple[Sequence[Tensor], State]:
+    def _unpack_state(self, state: Any, x: Events | Tensor, batched: bool) -> tuple[Sequence[Tensor], State]:
         """Checks the state. Returns `[passes, B, N]` hidden tensors, if any, and the memory."""
         who, names, batch = type(self).__name__, RECURRENCES[self._recurrence].hidden, x.shape[1]
         hidden, memory = ((), {}) if state is None else delta_state.split(state)
@@ -289,9 +289,13 @@ def _memories(state: Any) -> Iterator[State]:
             yield from _memories(part)
 
 
-def _reverse(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """Reverses each sample within its length."""
-    if lengths is None:
+def _reverse(x: Any, lengths: Tensor | None) -> Any:
+    """Reverses each sample of a tensor or of events within its length."""
+    if lengths is None and isinstance(x, Tensor):
         return x.flip(0)
-    steps = torch.arange(len(x), device=x.device)[:, None]
-    return x.gather(0, torch.where(steps < lengths, lengths - 1 - steps, steps)[..., None].expand_as(x))
+    batch, steps = x.shape[1], torch.arange(len(x), device=x.device)[:, None]
+    ends = len(x) if lengths is None else lengths
+    source = torch.where(steps < ends, ends - 1 - steps, steps)
+    if isinstance(x, Events):
+        return x._take(source * batch + torch.arange(batch, device=x.device))
+    return x.gather(0, source[..., None].expand_as(x))

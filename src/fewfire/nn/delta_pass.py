@@ -5,7 +5,7 @@ values, so they follow the weights through an update and their rounding errors c
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,10 @@ from torch.nn.functional import linear
 from fewfire import engine
 from fewfire.cells import delta, options
 from fewfire.cells.protocol import hold
+from fewfire.events import Events, split_steps
 
 REFRESH_STEPS = 1024  # The most steps over which a running sum can drift.
+_DENSE_ELEMENTS = 1 << 18  # How much of an event input is made dense at a time.
 
 # Each is told (layer, weight, held values, product, steps covered) after a dense product.
 dense_observers: list[Callable[[Any, Tensor, Tensor, Tensor, int], None]] = []
@@ -45,16 +47,16 @@ class DeltaPass(NamedTuple):
     bias_ih: Tensor | None
     bias_hh: Tensor | None
 
-    def run(self, x: Tensor, carry: Carry, lengths: Tensor | None) -> tuple[Tensor, Carry]:
+    def run(self, x: Events | Tensor, carry: Carry, lengths: Tensor | None) -> tuple[Tensor, Carry]:
         hidden, held_input, held_hidden, _ = carry
         continues = held_input is not None and held_hidden is not None
         if len(x) == 1 and lengths is None and continues and not self.layer.track_activity:
-            return self.one_step(x, hidden, held_input, held_hidden)  # type: ignore[arg-type]
+            frame = x.to_dense() if isinstance(x, Events) else x
+            return self.one_step(frame, hidden, held_input, held_hidden)  # type: ignore[arg-type]
         if len(x) <= REFRESH_STEPS:
             return self._span(x, carry, lengths)
         outputs = []
-        for k, span in enumerate(x.split(REFRESH_STEPS)):
-            left = None if lengths is None else (lengths - k * REFRESH_STEPS).clamp(0, len(span))
+        for span, left in _spans(x, lengths, REFRESH_STEPS):
             y, carry = self._span(span, carry, left)
             outputs.append(y)
         return torch.cat(outputs), carry
@@ -72,9 +74,9 @@ class DeltaPass(NamedTuple):
         hidden = self.recurrence.update(sums, hidden)
         return hidden[0].clone(), Carry(hidden, held_input, held_hidden, None)
 
-    def _span(self, x: Tensor, carry: Carry, lengths: Tensor | None) -> tuple[Tensor, Carry]:
+    def _span(self, x: Events | Tensor, carry: Carry, lengths: Tensor | None) -> tuple[Tensor, Carry]:
         layer, recurrence, batch = self.layer, self.recurrence, x.shape[1]
-        zeros = x.new_zeros(batch, layer.hidden_size)
+        zeros = self.weight_hh.new_zeros(batch, layer.hidden_size)
         hidden = [h[0] for h in carry.hidden] or [zeros] * len(recurrence.hidden)
         held_input = None if carry.held_input is None else carry.held_input[0]
         held = None
@@ -89,13 +91,9 @@ class DeltaPass(NamedTuple):
             self._start(held, self.weight_hh, self.bias_hh, batch),
         )
 
-        encoder_state = {"held": x.new_zeros(x.shape[1:]) if held_input is None else held_input}
-        encoded = engine.run(
-            engine.Call(
-                delta.ENCODER, {"threshold": layer.input_threshold}, x, encoder_state, lengths=lengths
-            )
+        changes, held_input = self._encode(
+            x, zeros.new_zeros(x.shape[1:]) if held_input is None else held_input, lengths
         )
-        assert encoded.events is not None
         cell = options.extend(recurrence.cell, activity=layer.track_activity)
         state = dict(
             zip(recurrence.cell.state, (*hidden, zeros if held is None else held, *sums), strict=True)
@@ -103,16 +101,25 @@ class DeltaPass(NamedTuple):
         if layer.track_activity:
             state[options.ACTIVITY] = zeros if carry.activity is None else carry.activity[0]
         constants = {"threshold": layer.hidden_threshold}
-        call = engine.Call(
-            cell, constants, encoded.events, state, self.weight_ih.T, self.weight_hh.T, None, lengths
-        )
+        call = engine.Call(cell, constants, changes, state, self.weight_ih.T, self.weight_hh.T, None, lengths)
         result = engine.run(call, layer)
         return result.outputs[0], Carry(
             [result.state[name][None] for name in recurrence.hidden],
-            encoded.state["held"][None],
+            held_input[None],
             result.state["held"][None],
             result.state[options.ACTIVITY][None] if layer.track_activity else None,
         )
+
+    def _encode(self, x: Events | Tensor, held: Tensor, lengths: Tensor | None) -> tuple[Events, Tensor]:
+        """The input's changes and new held values. They need the zeros of events, a few steps at a time."""
+        steps = max(_DENSE_ELEMENTS // max(held.numel(), 1), 1) if isinstance(x, Events) else len(x)
+        constants, parts = {"threshold": self.layer.input_threshold}, []
+        for span, left in _spans(x, lengths, steps):
+            result = engine.run(engine.Call(delta.ENCODER, constants, span, {"held": held}, lengths=left))
+            assert result.events is not None
+            parts.append(result.events)
+            held = result.state["held"]
+        return parts[0] if len(parts) == 1 else Events.cat(parts), held
 
     def _start(self, held: Tensor | None, weight: Tensor, bias: Tensor | None, batch: int) -> Tensor:
         if held is not None:
@@ -127,3 +134,15 @@ class DeltaPass(NamedTuple):
         for observe in dense_observers:
             observe(self.layer, weight, held, product, steps)
         return product
+
+
+def _spans(
+    x: Events | Tensor, lengths: Tensor | None, steps: int
+) -> Iterator[tuple[Events | Tensor, Tensor | None]]:
+    """At least one span of at most so many steps, each with the lengths that are left for it."""
+    if len(x) <= steps:
+        yield x, lengths
+        return
+    spans: Sequence[Events | Tensor] = split_steps(x, steps) if isinstance(x, Events) else x.split(steps)
+    for k, span in enumerate(spans):
+        yield span, None if lengths is None else (lengths - k * steps).clamp(0, len(span))
