@@ -38,9 +38,14 @@ def test_eval_prints_the_test_accuracy_first(fewfire, trained, folder, tmp_path)
     result = json.loads(fewfire("eval", trained.folder, "--data", moved, "--json", *SLOW))
     assert next(iter(result)) == "test_accuracy"
     assert (result["samples"], result["classes"]) == (11, list(toy.FIRST))
-    assert "on 9 samples" in fewfire(
-        "eval", trained.folder, "--data", folder / "validation", "--split", "all", *SLOW
-    )
+
+
+def test_eval_on_new_recordings_of_some_classes(fewfire, trained, tmp_path):
+    toy.write_class(tmp_path / "new" / "cat", 2, 3, seed=9)
+    command = ("eval", trained.folder, "--data", "new", "--split", "all", "--json", *SLOW)
+    assert json.loads(fewfire(*command))["confusion"] == [[0, 0, 0], [0, 0, 0], [0, 0, 3]]
+    toy.write_class(tmp_path / "new" / "dog", 3, 1)
+    assert "'dog', which the run does not know" in fewfire(*command, fails=True)
 
 
 def test_predict_agrees_with_evaluation(fewfire, trained, folder):
@@ -95,6 +100,10 @@ def test_built_in_recipes_are_listed_and_copied(fewfire):
         ("train digits --device cuda:99", "cannot use the device"),
         ("train digits --device gpu", "cannot use the device"),
         ("train fsdd --data nowhere", "nowhere"),
+        ("train digits --set backend=triton", "needs a cuda device"),
+        ("train digits --set hidden=16,16", "write a list"),
+        ("train digits --out=", "an empty one"),
+        ("train list.csv", "fewfire recipe"),
         ("eval nowhere", "no trained run in nowhere"),
         ("recipe some/where", "some/where"),
     ],

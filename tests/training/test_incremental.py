@@ -79,8 +79,10 @@ def test_a_taught_run_learns_on_without_its_data(examples, tmp_path):
     shutil.rmtree(data)
     shutil.rmtree(examples)
     toy.write_class(examples / "eel", 4, 3)
-    with pytest.warns(UserWarning, match="will not be tested"):
+    with pytest.warns(UserWarning) as caught:
         third = teach(second, examples, changes={"epochs": 2})
+    assert "none of the 3 examples of 'eel' is held out" in str(caught[0].message)
+    assert "first classes will not be tested" in str(caught[1].message)
     assert (second.folder.name, third.folder.name) == ("run-taught", "run-taught-2")
     assert third.metrics["exemplars"] == 10
     fresh = toy.write(tmp_path / "fresh", toy.CLASSES) / "test"

@@ -15,6 +15,12 @@ REPORT = "report.html"
 _FILES = (STATE, MODEL, MEMORY, RECIPE, METRICS, REPORT)
 
 
+def named(out: str | os.PathLike[str]) -> Path:
+    if not os.fspath(out):  # Path would read it as the current folder.
+        raise ValueError("expected the name of a folder for the run, got an empty one")
+    return Path(out).expanduser()
+
+
 def numbered(first: Path, latest: bool = False) -> Path:
     """The first of NAME, NAME-2, NAME-3, ... that is new, or with `latest` the one before it."""
     previous = first

@@ -44,7 +44,7 @@ def train(
     """
     name = recipe.data.source if isinstance(recipe, Recipe) else Path(recipe).stem
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.read(recipe)
-    folder = _folder.numbered(Path("runs", name), latest=resume) if out is None else Path(out).expanduser()
+    folder = _folder.numbered(Path("runs", name), latest=resume) if out is None else _folder.named(out)
     named = {full_key(key): value for key, value in (changes or {}).items()}
     from fewfire.training import parallel  # It runs this module's loop.
 

@@ -101,9 +101,9 @@ def device_of(recipe: Recipe) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).split("\n")[0].split(". ")[0]
         raise ValueError(f"cannot use the device {recipe.train.device!r}: {reason}") from None
-    needed = {"cpu": "cpu"}.get(recipe.train.backend, device.type)
+    needed = {"cpu": "cpu", "triton": "cuda"}.get(recipe.train.backend, device.type)
     if device.type != needed:
-        raise ValueError(f"the backend {recipe.train.backend!r} does not run on the device {device}")
+        raise ValueError(f"the backend {recipe.train.backend!r} needs a {needed} device, got {device}")
     return device
 
 

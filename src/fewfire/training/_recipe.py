@@ -130,10 +130,9 @@ def locate(source: str | os.PathLike[str]) -> Path:
     if source in RECIPES:
         return _FOLDER / f"{source}.toml"
     file = Path(source).expanduser()
-    if file.is_dir():
-        raise ValueError(
-            f"{source} is a folder, not a recipe; `fewfire recipe FOLDER` writes one for your recordings"
-        )
+    if file.is_dir() or file.suffix.lower() in (".csv", ".tsv"):
+        what = "a folder" if file.is_dir() else "a table"
+        raise ValueError(f"{source} is {what}, not a recipe; `fewfire recipe DATA` writes one for your data")
     if not file.exists():
         hint = "" if file.suffix or len(file.parts) > 1 else f"; {suggest(source, RECIPES)}"
         raise FileNotFoundError(f"there is no recipe file or built-in recipe {str(source)!r}{hint}")

@@ -57,6 +57,8 @@ class Run:
 
     def samples(self, split: str = "test", path: PathLike | None = None) -> Samples:
         """The "train", "validation" or "test" split of the run's data, or of that at `path`, or "all"."""
+        if split == "all" and path and self.recipe.data.source in ("audio", "events"):
+            return self._examples(path)
         settings, memory = self.recipe.data, Memory.load(self.folder, self.recipe.data)
         if memory:
             settings = dataclasses.replace(settings, classes=memory.first_classes)
@@ -66,6 +68,13 @@ class Run:
         if memory:  # Of the classes taught later, only the test samples are kept.
             parts.append(memory.test if "test" in wanted else memory.test.subset(()))
         return data.concat(parts) if len(parts) > 1 else parts[0]
+
+    def _examples(self, path: PathLike) -> Samples:
+        """New recordings need not cover every class."""
+        examples = data.load_examples(path, self.recipe.data)
+        if unknown := [name for name in examples.classes if name not in self.classes]:
+            raise ValueError(f"{path} has the class {unknown[0]!r}, which the run does not know")
+        return data.concat([dataclasses.replace(examples.subset(()), classes=self.classes), examples])
 
     def evaluate(self, samples: Samples | None = None) -> Evaluation:
         """On `samples`, or by default on the test set."""
@@ -85,10 +94,12 @@ class Run:
 def load_run(folder: PathLike, *, device: str = "cpu", backend: str = "auto") -> Run:
     """Loads the best model so far of the run in `folder`. It needs only `model.safetensors`."""
     path = Path(folder).expanduser()
-    file = path if path.is_file() else path / _folder.MODEL
+    file = path if path.is_file() and path.suffix == ".safetensors" else path / _folder.MODEL
     if not file.is_file():
         hint = "; no epoch has finished, so train with --resume" if (path / _folder.STATE).exists() else ""
-        raise FileNotFoundError(f"found no trained run in {folder}: it has no {_folder.MODEL}{hint}")
+        raise FileNotFoundError(
+            f"found no trained run in {folder}: expected a folder with {_folder.MODEL}{hint}"
+        )
     weights, info = _storage.load(file, "model")
     recipe = Recipe.from_dict(info["recipe"]).replace({"device": device, "backend": backend})
     with torch.random.fork_rng(devices=[]):

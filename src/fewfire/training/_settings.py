@@ -150,5 +150,6 @@ def _number(name: str, value: Any, low: float, high: float) -> float:
     is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
     if not (is_number and low <= value <= high):
         kind = "a whole number" if whole else "a number"
-        raise ValueError(f"expected {name} to be {kind} from {low:g} to {high:g}, got {value!r}")
+        hint = "; write a list as [1, 2]" if name.startswith("each") and isinstance(value, str) else ""
+        raise ValueError(f"expected {name} to be {kind} from {low:,} to {high:,}, got {value!r}{hint}")
     return type(low)(value)

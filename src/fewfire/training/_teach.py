@@ -4,7 +4,6 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ def teach(
     run = dataclasses.replace(run, recipe=teaching_recipe(run.recipe, changes or {}))
     beside = run.folder.resolve()
     name = beside.name.split("-taught")[0] + "-taught"
-    folder = _folder.numbered(beside.with_name(name)) if out is None else Path(out).expanduser()
+    folder = _folder.numbered(beside.with_name(name)) if out is None else _folder.named(out)
     _folder.check_free(folder, resumable=False)
     new, new_test = _lesson(run, examples, classes)
     memory = Memory.load(run.folder, run.recipe.data)
@@ -114,6 +113,12 @@ def _lesson(run: Run, examples: PathLike | None, classes: Sequence[str]) -> tupl
     for label in range(len(samples.classes)):
         members = random.permutation(np.flatnonzero(samples.labels.numpy() == label))
         held.update(members[: int(len(members) * settings.test)].tolist())
+        if len(members) * settings.test < 1:
+            warnings.warn(
+                f"none of the {len(members)} examples of {samples.classes[label]!r} is held out, so the test "
+                "accuracy says nothing about that class",
+                stacklevel=3,
+            )
     return samples.subset(k for k in range(len(samples)) if k not in held), samples.subset(sorted(held))
 
 
