@@ -69,5 +69,5 @@ def mean_readout(readout: nn.Layer, spikes: Tensor) -> Tensor:
     """The mean of a leaky integrator is a weighted sum over time, which needs no loop."""
     assert readout.input_weight is not None
     beta, steps = readout.constants()["beta"], len(spikes)
-    shares = (1 - beta ** torch.arange(steps, 0, -1)) / ((1 - beta) * steps)
+    shares = (1 - beta ** torch.arange(steps, 0, -1, device=spikes.device)) / ((1 - beta) * steps)
     return torch.tensordot(shares, spikes, dims=1) @ readout.input_weight
