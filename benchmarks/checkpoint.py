@@ -94,7 +94,6 @@ def time(arguments):
     with ff.profile(model) as profile:
         model(x[:2000])
     print(f"{arguments.steps:,} steps, {torch.get_num_threads()} threads\n{profile}")
-    steps["plain"].run()  # Its buffers are then mapped, as in a training loop.
 
     planner = Budget(None, None, None).planner(Problem(model, x), None)
     timing = _forecast.measure_timing(model, lambda count: x[:count], planner)
@@ -102,6 +101,7 @@ def time(arguments):
     planner = dataclasses.replace(planner, timing=timing, remote=remote)
     seconds = {name: [] for name in steps}
     for _ in range(arguments.repeats):  # In turn, so that a drift of the machine's speed reaches all alike.
+        steps["plain"].run()  # Its large buffers are then mapped already, as in a training loop.
         for name, step in steps.items():
             seconds[name].append(step.run())
     for name, step in steps.items():
@@ -187,7 +187,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--plot", help="for memory: the file to draw in")
-    parser.add_argument("--steps", type=int, default=30_000, help="for time")
+    parser.add_argument("--steps", type=int, default=20_000, help="for time")
     parser.add_argument("--repeats", type=int, default=5, help="for time")
     arguments = parser.parse_args()
     commands[arguments.command](arguments)

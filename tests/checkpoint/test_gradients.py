@@ -107,8 +107,10 @@ class InPieces(torch.nn.Module):
 
 
 @pytest.mark.parametrize("schedule", [Standard(4), Double(4, 12)], ids=str)
-def test_torch_dropout_is_replayed(schedule):
-    model = torch.nn.LSTM(WIDTH, 5, 2, dropout=0.5).double()
+@pytest.mark.parametrize("where", ["lstm", "sequential"])
+def test_torch_dropout_is_replayed(schedule, where):
+    stack = ff.nn.Sequential(torch.nn.Dropout(0.5), spiking("none"))
+    model = torch.nn.LSTM(WIDTH, 5, 2, dropout=0.5).double() if where == "lstm" else stack
     assert_same(InPieces(model, 4), Checkpointed(model, schedule), spikes())
 
 

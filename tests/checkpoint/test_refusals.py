@@ -72,6 +72,23 @@ def test_modules_that_break_the_contract(call, message):
         Checkpointed(Around(call), Standard(4))(spikes())[0].sum().backward()
 
 
+class Cumulative(torch.nn.Module):
+    def forward(self, x):
+        return x.cumsum(0)
+
+
+@pytest.mark.parametrize(
+    "mixer", [Cumulative(), torch.nn.Softmax(0), torch.nn.TransformerEncoderLayer(9, 3, 8, 0)]
+)
+@pytest.mark.parametrize("chunk", [1, 4])
+def test_a_plain_module_that_mixes_steps(mixer, chunk):
+    model = spiking()
+    model.insert(1, mixer.double())
+    with pytest.raises(ValueError, match=f"{type(mixer).__name__} '1', whose output at one step depends"):
+        Checkpointed(model, Standard(chunk))(spikes())
+    assert not mixer._forward_hooks
+
+
 def test_a_loss_that_closes_over_a_parameter():
     head = torch.nn.Linear(4, 1).double()
     with pytest.raises(ValueError, match="loss that is a module"):

@@ -25,6 +25,10 @@ class _Overrun(Exception):
     def __init__(self, entries: float, output_entries: float) -> None:
         self.entries, self.output_entries = entries, output_entries  # A step.
 
+    def corrected(self, costs: Costs) -> Costs:
+        entries, output = max(self.entries, costs.entries), max(self.output_entries, costs.output_entries)
+        return replace(costs, entries=entries, slots=max(entries, costs.slots), output_entries=output)
+
 
 class Budget:
     def __init__(self, schedule: str | Schedule | None, memory: int | None, store: Store | None) -> None:
@@ -59,17 +63,7 @@ class Budget:
                 with observing(watch.layer), problem.reporting(watch.span):
                     return execute(problem, state, plan.schedule)
             except _Overrun as overrun:  # Start again, knowing better. The estimate rises each time.
-                entries = max(overrun.entries, planner.costs.entries)
-                output = max(overrun.output_entries, planner.costs.output_entries)
-                planner = replace(
-                    planner,
-                    costs=replace(
-                        planner.costs,
-                        entries=entries,
-                        slots=max(entries, planner.costs.slots),
-                        output_entries=output,
-                    ),
-                )
+                planner = replace(planner, costs=overrun.corrected(planner.costs))
                 set_random_state(generators, problem.device)
 
     def _choose(self, planner: Planner) -> Plan:

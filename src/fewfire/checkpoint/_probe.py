@@ -24,10 +24,9 @@ from fewfire.events import Events, lists
 
 _SPAN = 32
 _NODE_BYTES = 900  # Of an autograd node, with the headers of the tensors that it saves.
-_ENTRY_BYTES = (
-    16  # An index, a value, and the value's gradients from the layer above and from the recurrence.
-)
+_ENTRY_BYTES = 16  # An index and a value, and as much again for their gradient and their sorted copy.
 _SCRATCH_BYTES = 2e6
+_POOL_SLACK = 1.125
 _BLOCK_ROWS = 1024  # For each thread of the CPU backend.
 _WORKING_STATES = 6  # The working state, the next one, the one to check against, and their gradients.
 
@@ -69,11 +68,9 @@ class _Tally:
         tensor = tensor.detach()
         if tensor.dtype == torch.uint8:
             self.last_record = tensor
-        if (
-            tensor.layout == torch.strided
-            and tensor.nbytes >= self.held.get(tensor.data_ptr(), tensor).nbytes
-        ):
-            self.held[tensor.data_ptr()] = tensor
+        if tensor.layout == torch.strided:
+            address = tensor.data_ptr()
+            self.held[address] = max(tensor, self.held.get(address, tensor), key=lambda view: view.nbytes)
         return tensor
 
     def layer(self, call: engine.Call, result: engine.Result) -> None:
@@ -87,10 +84,8 @@ class _Tally:
         if isinstance(call.inputs, Tensor):  # They exist for the whole span, and not just for a block.
             self.passing = max(self.passing, currents)
         self.layers += 2 * sum(output.nbytes for output in result.outputs)
-        if (
-            self.last_record is not None
-        ):  # Our layers read their record in place, from a slightly larger block.
-            self.layers += 1.125 * self.last_record.nbytes
+        if self.last_record is not None:  # Our layers read it in place, and make no gradient of its size.
+            self.layers += _POOL_SLACK * self.last_record.nbytes
             self.elsewhere.append(self.last_record)
             self.last_record = None
 
@@ -134,13 +129,10 @@ def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
     """The costs, and a nominal timing that is good only for comparing schedules."""
     long = min(_SPAN, problem.steps)
     short = max(long // 4, 1)
-    # Recordings often begin and end in silence, and all samples are still running before the shortest ends.
-    running = (
-        problem.steps
-        if problem.lengths is None
-        else int(problem.lengths.sum()) // max(len(problem.lengths), 1)
-    )
-    middle = max(running // 2 - long, 0)
+    typical = problem.steps
+    if problem.lengths is not None:
+        typical = int(problem.lengths.sum()) // max(len(problem.lengths), 1)
+    middle = max(typical // 2 - long, 0)  # Recordings often begin and end in silence.
     later = min(middle + long, problem.steps - long)
     with problem.leaving_generators(), torch.enable_grad():
         warming, state = _tally(problem, state, middle, middle + long)

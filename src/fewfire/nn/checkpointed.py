@@ -1,5 +1,6 @@
 """Backpropagation through long sequences in bounded memory."""
 
+import contextlib
 import dataclasses
 import inspect
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from fewfire.checkpoint._schedules import SCHEDULES, Schedule
 from fewfire.checkpoint._sizes import format_size, parse_size
 from fewfire.checkpoint._stores import Store
 from fewfire.nn.base import Lengths, SequenceModule, check_lengths
+from fewfire.nn.checkpointed_stepwise import checking_stepwise
 
 
 class Checkpointed(SequenceModule):
@@ -58,6 +60,7 @@ class Checkpointed(SequenceModule):
             schedule = dataclasses.replace(schedule, store=store)  # type: ignore[call-arg]
         self.module = module
         self._budget = Budget(schedule, None if memory is None else parse_size(memory), store)
+        self._checked = False
 
     @property
     def reduces_time(self) -> bool:
@@ -77,7 +80,11 @@ class Checkpointed(SequenceModule):
         time. With `loss`, the first result is the sum of `loss(y, span)` over the chunks, where `y` is the
         output for the slice `span` of time; no output for the whole sequence is then kept.
         """
-        return self._budget.run(self._problem(x, lengths, loss), state)
+        problem = self._problem(x, lengths, loss)
+        with contextlib.nullcontext() if self._checked else checking_stepwise(self.module):
+            result = self._budget.run(problem, state)
+        self._checked |= problem.steps > 0
+        return result
 
     @eager
     def plan(self, x: Any, state: Any = None, *, lengths: Lengths = None, loss: Loss | None = None) -> Plan:
