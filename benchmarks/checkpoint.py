@@ -2,7 +2,8 @@
 
     python benchmarks/checkpoint.py memory [--plot docs/checkpointing.svg]   # peak memory by length
     python benchmarks/checkpoint.py million    # 1,000,000 steps in 256 MB
-    python benchmarks/checkpoint.py time       # against plain BPTT, the prediction, and a dense loop
+    python benchmarks/checkpoint.py time       # against plain BPTT and the prediction
+    python benchmarks/checkpoint.py dense      # the time of a dense loop, with torch.utils.checkpoint too
     python benchmarks/checkpoint.py models     # predicted and real memory of other models
     python benchmarks/checkpoint.py widest     # the largest network in 256 MB
     python benchmarks/checkpoint.py revolve    # recomputation against the optimum in one memory
@@ -24,6 +25,7 @@ import fewfire as ff
 from fewfire.checkpoint import Disk, Double, Hierarchical, Remote, Standard, _forecast
 from fewfire.checkpoint._budget import Budget
 from fewfire.checkpoint._problem import Problem
+from fewfire.checkpoint._schedules import SCHEDULES
 
 CURVES = {
     "dense loop": ("dense", (300, 1000, 3000)),
@@ -87,8 +89,7 @@ def models(arguments):
 
 def time(arguments):
     model = calibrated(Case(0))
-    methods = {"plain": "plain", "128MB": {"memory": "128MB"}, "32MB": {"memory": "32MB"}}
-    methods |= {name: {"schedule": name} for name in ("standard", "remote", "hierarchical", "double")}
+    methods = {"plain": "plain"} | {name: {"schedule": name} for name in arguments.schedules}
     steps = {name: Step(Case(arguments.steps, method), model) for name, method in methods.items()}
     x = steps["plain"].x
     with ff.profile(model) as profile:
@@ -100,22 +101,23 @@ def time(arguments):
     remote = _forecast.measure_store(Disk(), x.device, planner.remote)
     planner = dataclasses.replace(planner, timing=timing, remote=remote)
     seconds = {name: [] for name in steps}
-    for _ in range(arguments.repeats):  # In turn, so that a drift of the machine's speed reaches all alike.
-        steps["plain"].run()  # Its large buffers are then mapped already, as in a training loop.
+    for _ in range(arguments.rounds):  # In turn, so that a drift of the machine's speed reaches all alike.
         for name, step in steps.items():
-            seconds[name].append(step.run())
+            step.run()  # Its buffers are then mapped already, as in a training loop.
+            seconds[name] += [step.run() for _ in range(3)]
     for name, step in steps.items():
-        ratios = [own / plain for own, plain in zip(seconds[name], seconds["plain"], strict=True)]
-        schedule, ratio = step.plan().schedule, statistics.median(ratios)
-        predicted = planner.seconds(schedule)
+        schedule, median = step.plan().schedule, statistics.median(seconds[name])
+        ratio, predicted = median / statistics.median(seconds["plain"]), planner.seconds(schedule)
         print(
-            f"{name:13}{statistics.median(seconds[name]):6.2f} s  "
-            f"{ratio:.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-            f"  predicted {predicted:5.2f} s  {predicted / planner.seconds(None):.2f}x  {schedule}"
+            f"{name:13}{median:6.2f} s ({min(seconds[name]):.2f}-{max(seconds[name]):.2f})  {ratio:.2f}x  "
+            f"predicted {predicted:5.2f} s  {predicted / planner.seconds(None):.2f}x  {schedule}"
         )
         if ratio > TIME_TARGETS.get(name, math.inf):
             missed.append(f"{name} within {TIME_TARGETS[name]}x")
 
+
+def dense(arguments):
+    model = calibrated(Case(0))
     check_dense_loop(model)
     for method in ("dense", "dense+checkpoint"):
         step = Step(Case(1000, method), model)
@@ -183,12 +185,13 @@ def revolve(arguments):
 
 
 def main():
-    commands = {run.__name__: run for run in (memory, million, time, models, widest, revolve)}
+    commands = {run.__name__: run for run in (memory, million, time, dense, models, widest, revolve)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--plot", help="for memory: the file to draw in")
     parser.add_argument("--steps", type=int, default=20_000, help="for time")
-    parser.add_argument("--repeats", type=int, default=5, help="for time")
+    parser.add_argument("--rounds", type=int, default=2, help="for time")
+    parser.add_argument("--schedules", nargs="+", choices=SCHEDULES, default=SCHEDULES, help="for time")
     arguments = parser.parse_args()
     commands[arguments.command](arguments)
     if missed:

@@ -12,7 +12,7 @@ from fewfire.checkpoint._stores import Store
 
 _FAN_OUTS = (4, 8, 16, 64, 256)  # Chunks to a segment, or states to a transfer.
 _SAME_TIME = 1.01  # Within this of the fastest, less memory wins.
-_SAME_TIME_UNBUDGETED = 1.05  # With no budget to stop at, memory is worth more.
+_SAME_TIME_UNBUDGETED = 1.03  # With no budget to stop at, memory is worth more.
 _BOOKKEEPING = 400  # Bytes of Python objects for each snapshot, wherever it is.
 
 
