@@ -86,7 +86,7 @@ class _Watch:
     def __init__(self, costs: Costs, plan: Plan, budget: int, steps: int) -> None:
         self._chunked = plan.schedule is not None
         self._span = steps if plan.schedule is None else min(plan.schedule.chunk, steps)
-        self._done = 0
+        self._done, costs = 0, costs.chunked() if self._chunked else costs
         self._room = (budget - plan.memory) / costs.entry + costs.allowed_entries(self._span)
         self._room += self._chunked * costs.allowed_output(steps)
         self._current = self._most = self._output = 0

@@ -1,8 +1,9 @@
 """What a model costs for each step, in memory and in time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _HEADROOM = 1.25  # On the measured length of the lists, which varies along a sequence.
+_REUSE = 1.25
 _FULL_STEPS = 4  # A short span varies more, so allow it this many steps with every unit listed.
 
 
@@ -37,6 +38,10 @@ class Costs:
         """One forward and backward pass over so many steps."""
         scratch = self.fixed + self.weights + self.block_step * min(steps, self.block_steps)
         return self.gradients + self.step * steps + self.entry * self.allowed_entries(steps) + scratch
+
+    def chunked(self) -> "Costs":
+        """Chunks reuse one another's buffers, so each buffer ends up as large as its largest use."""
+        return replace(self, entry=self.entry * _REUSE)
 
     def lasting(self, steps: int) -> float:
         return (self.output + self.input_gradient) * steps + self.entry * self.allowed_output(steps)

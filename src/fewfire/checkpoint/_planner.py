@@ -1,5 +1,6 @@
 """Predicts the memory and time of a schedule, and picks one."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,11 +43,14 @@ class Planner:
     remote: RemoteMemory
     store: Store | None = None
 
+    @functools.cached_property
+    def _chunked_costs(self) -> Costs:
+        return self.costs.chunked()
+
     def memory(self, schedule: Schedule | None) -> int:
-        costs, steps = self.costs, self.steps
         if schedule is None:
-            return math.ceil(costs.plain(steps))
-        counts = schedule.counts(steps)
+            return math.ceil(self.costs.plain(self.steps))
+        costs, steps, counts = self._chunked_costs, self.steps, schedule.counts(self.steps)
         held = counts.local + counts.remote * self.remote.shares_local
         stored = (
             held * costs.snapshot + (counts.local + counts.remote) * _BOOKKEEPING if costs.snapshot else 0
@@ -113,7 +117,7 @@ class Planner:
             f"memory={format_size(budget)} is too small for {self.steps:,} steps of this model and batch; "
             f"the least budget is {format_size(least)}"
         )
-        if (lasting := self.costs.lasting(self.steps)) > least / 2:
+        if (lasting := self._chunked_costs.lasting(self.steps)) > least / 2:
             message += (
                 f". Of that, {format_size(lasting)} holds outputs and gradients for every step: "
                 "pass loss= to score each chunk as it is made, and an input that needs no gradient"
