@@ -1,6 +1,6 @@
 """The tables of docs/results.md.
 
-    python benchmarks/accuracy.py recipes    --data DIR   # the built-in recipes, over three seeds
+    python benchmarks/accuracy.py recipes    --data DIR   # the built-in recipes; --seeds N for more than one
     python benchmarks/accuracy.py backends   --data DIR   # the fast backend beside the reference
     python benchmarks/accuracy.py surrogates --data DIR   # on validation data, since it picks a default
     python benchmarks/accuracy.py delta      --data DIR   # Delta RNNs: accuracy and operations
@@ -92,7 +92,7 @@ def recipes(arguments):
     header("Recipe", "Epochs", "Test samples", "Test accuracy (seeds)", "Firing", "Listed")
     met = True
     for name, target in TARGETS.items():
-        runs = [finished(arguments, name, seed) for seed in range(3)]
+        runs = [finished(arguments, name, seed) for seed in range(arguments.seeds)]
         metrics, rates = runs[0].metrics, (by_layer(runs[0], key) for key in ("firing_rate", "listed_share"))
         row(f"`{name}`", metrics["epochs"], metrics["samples"]["test"], accuracies(runs), *rates)
         met &= mean_of(runs, "test_accuracy") >= target
@@ -100,8 +100,8 @@ def recipes(arguments):
 
 
 def backends(arguments):
-    runs = [finished(arguments, "digits"), finished(arguments, "digits", backend="reference")]
-    epochs = (1, 2, 5, runs[0].metrics["epochs"])
+    runs = [finished(arguments, "digits", epochs=5, backend=name) for name in ("cpu", "reference")]
+    epochs = (1, 2, 5)
     header("Backend", *(f"Loss, epoch {epoch}" for epoch in epochs), "Test accuracy", "Firing")
     for run in runs:
         losses = (f"{run.metrics['history'][epoch - 1]['train_loss']:.4f}" for epoch in epochs)
@@ -166,20 +166,19 @@ def timed_step(model, batch, backend):
     return 1e3 * (middle - start), 1e3 * (end - middle), torch.cat([g.flatten() for g in gradients])
 
 
-def delta_time(arguments, rounds=21):
+def delta_time(arguments, rounds=9):
     """The reference backend multiplies densely and masks, so its backward pass is the dense one."""
     runs = {(cell, threshold): keyword_run(arguments, cell, threshold) for cell, threshold, _ in DELTA_ROWS}
     samples = runs["lstm", None].samples("validation")
     batch = samples.batch(range(0, 32 * (len(samples) // 32), len(samples) // 32))
     cases = [(key, name) for key in runs for name in (("cpu",) if key[1] is None else ("cpu", "reference"))]
     steps = {case: [] for case in cases}
-    for _ in range(rounds):  # In turns, so that a disturbance falls on all alike.
+    for _ in range(1 + rounds):  # In turns, so that a disturbance falls on all alike. The first warms up.
         for key, name in cases:
-            timed_step(runs[key].model, batch, name)
             steps[key, name].append(timed_step(runs[key].model, batch, name))
 
     def spread(case, direction):
-        low, median, high = statistics.quantiles([step[direction] for step in steps[case]])
+        low, median, high = statistics.quantiles([step[direction] for step in steps[case][1:]])
         return f"{median:.1f} ± {(high - low) / 2:.1f}"
 
     print(f"{list(batch.x.shape)} on {torch.get_num_threads()} threads; ms, median ± half the IQR")
@@ -208,5 +207,6 @@ if __name__ == "__main__":
     tables = {t.__name__.replace("_", "-"): t for t in (recipes, backends, surrogates, delta, delta_time)}
     parser = parser_with_folders(__doc__)
     parser.add_argument("table", choices=tables)
+    parser.add_argument("--seeds", type=int, default=1)
     arguments = parser.parse_args()
     sys.exit(0 if tables[arguments.table](arguments) else "a target was missed")

@@ -27,5 +27,5 @@ def propose_recipe(path: PathLike, changes: Mapping[str, Any] | None = None) -> 
     like = Recipe.read("speech-commands" if settings.is_audio else "nmnist")
     batches = math.ceil(len(data.load(settings, path, only=("train",)).train) / _BATCH_SIZE)
     epochs = min(max(_UPDATES // batches, _EPOCHS[0]), _EPOCHS[1])
-    sized = {"train.batch_size": _BATCH_SIZE, "train.epochs": epochs}
+    sized = {"train.batch_size": _BATCH_SIZE, "train.epochs": epochs, "train.keep": "loss"}
     return dataclasses.replace(like, data=settings).replace(where | sized | named)
