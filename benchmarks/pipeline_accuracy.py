@@ -1,17 +1,22 @@
 """What a pipeline's delay costs in accuracy, and how much compensation and prediction win back.
 
 python benchmarks/pipeline_accuracy.py mnist --data DIR     # DIR holds the four gzipped IDX files
+python benchmarks/pipeline_accuracy.py digits               # the spiking recipe
 """
 
 import argparse
+import dataclasses
+import functools
 import gzip
 import statistics
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.functional import cross_entropy
 
 import fewfire as ff
+from fewfire.training import _loop, _run, _trainer, parallel
 
 METHODS = {
     "sgd": {},
@@ -31,7 +36,7 @@ class Residual(torch.nn.Linear):
 class Mnist:
     """Sixteen stages of one linear layer each, on images pooled to 14 x 14."""
 
-    batch, updates, lr = 4, 4000, 0.03
+    batch, length, lr, unit = 4, 4000, 0.03, "updates"
 
     def __init__(self, folder):
         def read(name, header):
@@ -43,30 +48,30 @@ class Mnist:
             images = torch.nn.functional.avg_pool2d(images, 2).flatten(1)
             return (images - 0.1307) / 0.3081, read(f"{name}-labels-idx1", 8).long()
 
-        self.train, self.test = part("train"), part("t10k")
-        self.samples = 55_000  # The rest were held out to choose the batch size and the rate.
+        train, validation = zip(*(tensor.split(55_000) for tensor in part("train")), strict=True)
+        self.splits = {"train": train, "validation": validation, "test": part("t10k")}
 
-    def model(self):
+    def accuracy(self, method, seed, split):
+        torch.manual_seed(seed)
         head = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(48, 10))
-        return torch.nn.Sequential(torch.nn.Linear(196, 48), *(Residual(48, 48) for _ in range(14)), head)
+        model = torch.nn.Sequential(torch.nn.Linear(196, 48), *(Residual(48, 48) for _ in range(14)), head)
+        images, labels = self.splits["train"]
+        epochs = -(-self.length * self.batch // len(labels))
+        order = torch.cat([torch.randperm(len(labels)) for _ in range(epochs)])
+        stages = [len(model)] if method == "sgd" else [1] * len(model)
+        optimizer = functools.partial(self.optimizer, **METHODS[method])
+        pipeline = ff.distributed.Pipeline(model, stages, cross_entropy, optimizer, simulate=True)
+        for indices in order.split(self.batch)[: self.length]:
+            pipeline.step(images[indices], labels[indices])
+        pipeline.drain()
+        images, labels = self.splits[split]
+        with torch.no_grad():
+            return (model(images).argmax(1) == labels).float().mean().item()
 
-    def take(self, indices):
-        return self.train[0][indices], None, self.train[1][indices]
-
-    def accuracy(self, model):
-        return (model(self.test[0]).argmax(1) == self.test[1]).float().mean().item()
-
-
-def run(task, method, seed):
-    torch.manual_seed(seed)
-    model = task.model()
-    epochs = -(-task.updates * task.batch // task.samples)
-    order = torch.cat([torch.randperm(task.samples) for _ in range(epochs)])
-    lr, momentum = ff.optim.scale_to_batch(task.lr, 0.9, reference=128, batch=task.batch)
-
-    def optimizer(parameters, delay):
-        made = ff.optim.DelayedSGD(parameters, lr, momentum, delay, **METHODS[method])
-        progress = (update / task.updates for update in range(1, task.updates + 1))
+    def optimizer(self, parameters, delay, **method):
+        lr, momentum = ff.optim.scale_to_batch(self.lr, 0.9, reference=128, batch=self.batch)
+        made = ff.optim.DelayedSGD(parameters, lr, momentum, delay, **method)
+        progress = (update / self.length for update in range(1, self.length + 1))
 
         def schedule(*_):  # Rises over the first tenth, and falls to zero over the second half.
             done = next(progress)
@@ -75,35 +80,59 @@ def run(task, method, seed):
         made.register_step_pre_hook(schedule)
         return made
 
-    stages = [len(model)] if method == "sgd" else [1] * len(model)
-    pipeline = ff.distributed.Pipeline(
-        model, stages, torch.nn.functional.cross_entropy, optimizer, simulate=True
-    )
-    for indices in order.split(task.batch)[: task.updates]:
-        x, lengths, labels = task.take(indices)
-        pipeline.step(x, labels, lengths=lengths)
-    pipeline.drain()
-    with torch.no_grad():
-        return 100 * task.accuracy(model.eval())
+
+class Digits:
+    """The built-in recipe, with three LIF layers and a readout, with a stage for each."""
+
+    batch, length, lr, unit = 8, 5, 0.1, "epochs"
+
+    def __init__(self, _):
+        recipe = ff.training.Recipe.read("digits")
+        self.splits = ff.data.load(recipe.data)
+        self.recipe = dataclasses.replace(recipe, data=self.splits.settings)
+
+    def accuracy(self, method, seed, split):
+        lr, momentum = ff.optim.scale_to_batch(self.lr, 0.9, reference=128, batch=self.batch)
+        stages = [4] if method == "sgd" else [1] * 4
+        changes = {"hidden": [128] * 3, "epochs": self.length, "batch_size": self.batch, "train.seed": seed}
+        changes |= {
+            "optimizer": "sgd",
+            "learning_rate": lr,
+            "momentum": momentum,
+            "weight_decay": 0,
+            "clip": 0,
+        }
+        changes |= {"mode": "pipeline", "workers": len(stages), "stages": stages, "predict": "none"}
+        recipe = self.recipe.replace(changes | METHODS[method])
+        trainer = parallel._Simulated(recipe, _loop.initial_model(recipe, self.splits))
+        for epoch in range(self.length):
+            _trainer.run_epoch(trainer, self.splits.train, epoch)
+        return _run.evaluate(trainer.model, recipe, getattr(self.splits, split)).accuracy
 
 
 def main():
-    tasks = {"mnist": Mnist}
+    tasks = {"mnist": Mnist, "digits": Digits}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--data")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS)[:5])
     parser.add_argument("--seeds", type=int, default=3)
-    for name, kind in [("batch", int), ("updates", int), ("lr", float)]:
-        parser.add_argument(f"--{name}", type=kind)
+    parser.add_argument("--split", choices=["test", "validation"], default="test")
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--length", type=int, help="updates for mnist, epochs for digits")
+    parser.add_argument("--lr", type=float, help="for a batch of 128")
     args = parser.parse_args()
+    if args.task == "mnist" and not args.data:
+        parser.error("mnist needs --data")
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     task = tasks[args.task](args.data)
-    vars(task).update({name: value for name in ("batch", "updates", "lr") if (value := getattr(args, name))})
-    print(f"{task.updates} updates at batch {task.batch}; lr {task.lr} and momentum 0.9 at batch 128")
+    vars(task).update({name: value for name in ("batch", "length", "lr") if (value := getattr(args, name))})
+    print(
+        f"{task.length} {task.unit} at batch {task.batch}, scaled from lr {task.lr} and momentum 0.9 at 128"
+    )
     for method in args.methods:
-        scores = [run(task, method, seed) for seed in range(args.seeds)]
+        scores = [100 * task.accuracy(method, seed, args.split) for seed in range(args.seeds)]
         each = ", ".join(f"{score:.2f}" for score in scores)
         print(f"{method:14} {statistics.mean(scores):6.2f}%  ({each})", flush=True)
 

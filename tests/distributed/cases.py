@@ -11,9 +11,13 @@ from fewfire.optim import DelayedSGD
 cross_entropy = torch.nn.functional.cross_entropy
 
 
+# Workers that are forked from one server are each spared seconds of imports.
+multiprocessing.set_forkserver_preload(
+    ["torch._dynamo", "torch.testing", "pytest", "fewfire.training.parallel"]
+)
+
+
 def launch(function, workers, *args, **options):
-    """Forks the workers from one server, which spares each of them seconds of imports."""
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "fewfire.distributed", "fewfire.training"])
     return ff.distributed.launch(function, workers, *args, start_method="forkserver", **options)
 
 
@@ -33,15 +37,16 @@ def spiking(**options):
         ff.nn.LIF(14, 11, **options),
         ff.nn.Readout(11, 3),
     )
-    ff.nn.calibrate(model.eval(), ff.Events.from_dense((torch.rand(12, 4, 12) < 0.3).float()), 0.2)
-    return model.train()
+    for layer in model[:3]:  # Lively enough for every layer to fire within a few steps.
+        layer.input_weight.data.normal_(0.05, 0.4)
+    return model
 
 
 def recordings(count, dtype=torch.float32):
     """(x, lengths, labels) of varying lengths, with a silent batch and a smaller last one."""
     random = torch.Generator().manual_seed(2)
     for k in range(count):
-        steps, batch = 5 + 3 * (k % 3), 1 if k == count - 1 else 3
+        steps, batch = 4 + 2 * (k % 3), 1 if k == count - 1 else 3
         dense = (torch.rand(steps, batch, 12, generator=random) < 0.3 * (k != 2)).to(dtype)
         lengths = torch.randint(steps // 2, steps + 1, (batch,), generator=random)
         yield ff.Events.from_dense(dense), lengths, torch.randint(3, (batch,), generator=random)

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import runpy
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,13 +22,14 @@ SAME = {"rtol": 0, "atol": 0}
 CLOSE = {torch.float64: {"rtol": 1e-10, "atol": 1e-12}, torch.float32: {"rtol": 1e-4, "atol": 1e-5}}
 
 
-def run(checks):
-    """For each check, None or how it failed."""
+def run(names):
+    """For each check, None or how it failed. Only some use the CPU backend, which each rank must compile."""
     outcomes = {}
-    for name, check in checks.items():
+    for name in names:
         torch.manual_seed(0)
         try:
-            outcomes[name] = check()
+            with ff.backend("cpu" if "cpu backend" in name else "reference"):
+                outcomes[name] = CHECKS[name]()
         except (AssertionError, pytest.fail.Exception):
             outcomes[name] = traceback.format_exc()
     return outcomes
@@ -44,7 +47,7 @@ def _pipeline(make, data, sizes, wrap=lambda model: model, **options):
     stages, results = sizes[dist.get_world_size()], []
     for simulate in (True, False):
         model, saved, losses = make(), None, []
-        for count in (9, 2):
+        for count in (2 * len(stages), 2):
             if saved is None or not simulate:
                 model = make()
                 pipeline = Pipeline(
@@ -71,7 +74,7 @@ def _mixed():
 
 _LAYERS = {2: [2, 2], 4: [1, 1, 1, 1]}
 _spiking_pipeline = functools.partial(_pipeline, functools.partial(spiking, dropout=0.1), recordings, _LAYERS)
-_checkpointed = functools.partial(ff.nn.Checkpointed, schedule="standard")
+_checkpointed = functools.partial(ff.nn.Checkpointed, schedule=ff.checkpoint.Standard(chunk=4))
 
 
 def pipeline_sends_lists_only():
@@ -115,15 +118,14 @@ def _sharded(make, dtype=torch.float64, wrap=lambda model: model, source="events
     split = shard(copy.deepcopy(whole))
     dense = (torch.rand(9, 4, 12) < 0.3).to(dtype).requires_grad_(source != "events")
     lengths, labels, results = torch.tensor([9, 3, 0, 7]), torch.tensor([0, 1, 2, 1]), []
-    with ff.backend("reference" if dtype == torch.float64 else "cpu"):
-        for model, spans in [(whole, [(0, 9)]), (wrap(split), [(0, 4), (4, 4), (4, 9)])]:
-            torch.manual_seed(4)
-            x, state, dense.grad = dense if source == "dense" else ff.Events.from_dense(dense), None, None
-            for start, stop in spans:
-                logits, state = model(x[start:stop], state, lengths=(lengths - start).clamp(0, stop - start))
-            loss = cross_entropy(logits, labels)
-            (loss + ff.nn.rate_penalty(state) if "activity" in state[0] else loss).backward()
-            results.append((logits, dense.grad, state))
+    for model, spans in [(whole, [(0, 9)]), (wrap(split), [(0, 4), (4, 4), (4, 9)])]:
+        torch.manual_seed(4)
+        x, state, dense.grad = dense if source == "dense" else ff.Events.from_dense(dense), None, None
+        for start, stop in spans:
+            logits, state = model(x[start:stop], state, lengths=(lengths - start).clamp(0, stop - start))
+        loss = cross_entropy(logits, labels)
+        (loss + ff.nn.rate_penalty(state) if "activity" in state[0] else loss).backward()
+        results.append((logits, dense.grad, state))
 
     close = functools.partial(assert_close, **CLOSE[dtype])
     close(results[1][:2], results[0][:2])
@@ -146,8 +148,7 @@ def _every_cell():
         ff.nn.EGRU(15, 9),
         ff.nn.Readout(9, 3),
     )
-    with ff.backend("reference"):
-        ff.nn.calibrate(model, (torch.rand(12, 4, 12) < 0.3).float(), 0.25)
+    ff.nn.calibrate(model, (torch.rand(12, 4, 12) < 0.3).float(), 0.25)
     return model
 
 
@@ -186,6 +187,18 @@ def mistakes_are_named():
         Pipeline(plain(), [1, 1, 5], cross_entropy, delayed())
 
 
+def the_torchrun_example_trains():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "torchrun.py"))
+    batch = ff.data.Batch(
+        ff.Events.from_dense((torch.rand(10, 4, 12) < 0.4).float()), torch.full((4,), 10), torch.arange(4) % 3
+    )
+    for mode in ("data_parallel", "pipelined", "sharded"):
+        before = spiking().state_dict()
+        after = example[mode](spiking(), [batch] * 2).state_dict()
+        assert all(not torch.equal(after[name], before[name]) for name in before)
+        assert_close(Peers().gather(after), [after] * dist.get_world_size(), **SAME)
+
+
 def _named(*checks):
     return {check.__name__.replace("_", " "): check for check in checks}
 
@@ -194,13 +207,14 @@ partial = functools.partial
 CHECKS = {
     **_named(messages_of_any_size_arrive, pipeline_sends_lists_only, all_ranks_get_one_balance),
     "pipeline equals its simulation": _spiking_pipeline,
+    "pipeline on the cpu backend": partial(_pipeline, spiking, recordings, _LAYERS),
     "pipeline with stashing": partial(_spiking_pipeline, stash=True),
     "pipeline that fills and drains": partial(_spiking_pipeline, accumulate=4),
     "pipeline with checkpointing": partial(_spiking_pipeline, wrap=_checkpointed),
     "pipeline of plain modules": partial(_pipeline, plain, vectors, {2: [1, 6], 4: [1, 2, 2, 2]}),
     "pipeline of mixed layers": partial(_pipeline, _mixed, recordings, _LAYERS),
     "data parallel gradient": partial(_data_parallel, spiking, silent=False),
-    "data parallel with a silent rank": partial(_data_parallel, spiking, silent=True),
+    "data parallel with a silent rank, on the cpu backend": partial(_data_parallel, spiking, silent=True),
     "data parallel Delta layer": partial(_data_parallel, _mixed, silent=True),
     "shards equal one process": partial(_sharded, spiking),
     "shards on the cpu backend": partial(_sharded, spiking, torch.float32),
@@ -208,11 +222,17 @@ CHECKS = {
     "shards with dropout and a penalty": partial(
         _sharded, partial(spiking, dropout=0.2, track_activity=True), source="listed"
     ),
-    "shards with a silent rank": partial(_sharded, _half_silent, torch.float32),
+    "shards with a silent rank, on the cpu backend": partial(_sharded, _half_silent, torch.float32),
     "shards with checkpointing": partial(_sharded, spiking, wrap=_checkpointed),
-    **_named(a_layer_is_made_in_parts, mistakes_are_named),
+    **_named(a_layer_is_made_in_parts, mistakes_are_named, the_torchrun_example_trains),
 }
-
-
-def run_all():
-    return run(CHECKS)
+ON_FOUR = [
+    "messages of any size arrive",
+    "pipeline equals its simulation",
+    "pipeline that fills and drains",
+    "pipeline of plain modules",
+    "data parallel gradient",
+    "shards of every cell",
+    "shards with dropout and a penalty",
+    "a layer is made in parts",
+]

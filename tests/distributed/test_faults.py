@@ -1,7 +1,10 @@
 """A job with a faulty rank ends, names that rank, and leaves no process behind."""
 
+import multiprocessing
 import os
 import signal
+import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,6 +98,45 @@ def test_a_fault_ends_the_job_in_time_and_names_the_rank(tmp_path, subtests):
             for process in processes:
                 with pytest.raises(ProcessLookupError):
                     os.kill(process, 0)
+
+
+def joined(rank, port, mode, fault, culprit, folder):
+    """A rank that nothing supervises, with the environment that torchrun would give it."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE="3", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    try:
+        with ff.distributed.join(TIMEOUT):
+            train(mode, fault, culprit, folder)
+    except RankError as error:
+        (folder / f"{rank}.txt").write_text(str(error))
+
+
+def unsupervised(mode, fault, culprit, folder):
+    """The exit status of each rank."""
+    folder.mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        arguments = (free.getsockname()[1], mode, fault, culprit, folder)
+    context = multiprocessing.get_context("forkserver")
+    processes = [context.Process(target=joined, args=(rank, *arguments)) for rank in range(3)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(200)
+    statuses = [process.exitcode for process in processes]
+    for process in processes:
+        process.kill()
+    return statuses
+
+
+def test_without_a_launcher_the_ranks_name_the_fault_and_end_by_themselves(tmp_path):
+    with ThreadPoolExecutor(2) as pool:
+        stuck = pool.submit(unsupervised, pipeline, hang, 2, tmp_path / "stuck")
+        dead = pool.submit(unsupervised, pipeline, die, 2, tmp_path / "dead")
+    assert stuck.result() == [0, 0, 1] and dead.result() == [0, 0, -signal.SIGKILL]
+    for rank in (0, 1):  # Rank 0 only ever waits for rank 1.
+        assert (tmp_path / "stuck" / f"{rank}.txt").read_text().startswith("rank 2 got stuck")
+        assert (tmp_path / "dead" / f"{rank}.txt").read_text() == "rank 2 died or froze"
 
 
 def uneven_steps():

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import fewfire as ff
 from fewfire.cli import main
+from fewfire.training import parallel
 from fewfire.training._progress import Progress
 from tests.distributed.cases import launch
 
@@ -39,6 +40,7 @@ warmup = 0.0
 calibrate = 0.2
 rate_penalty = 2.0
 clip = 0.5
+backend = "reference"
 """
 MODES = ("data", "pipeline", "shard")
 
@@ -106,7 +108,8 @@ def test_every_mode_resumes_exactly_and_equals_one_process(recipe, alone, tmp_pa
     assert_close(weights(tmp_path / "shard"), weights(tmp_path / "data"), rtol=1e-4, atol=1e-5)
 
 
-def test_one_option_starts_local_workers(recipe, alone, tmp_path, capsys):
+def test_one_option_starts_local_workers(recipe, alone, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(parallel, "_START_METHOD", "forkserver")
     assert main(["train", str(recipe), "--out", str(tmp_path), "--workers", "2"]) == 0
     printed = capsys.readouterr().out
     assert printed.count("model: ") == printed.count("test accuracy") == 1

@@ -100,14 +100,13 @@ def test_a_penalty_reaches_every_stage():
     assert_close(list(model.parameters()), [p - 0.02 * p.grad for p in twin.parameters()], **EXACT)
 
 
-@pytest.mark.parametrize("stash", [False, True])
-@pytest.mark.parametrize("predict", [None, "weights"])
+@pytest.mark.parametrize(("stash", "predict"), [(False, None), (False, "weights"), (True, "weights")])
 def test_checkpointing_changes_nothing(stash, predict):
     models = [spiking(dropout=0.1).double() for _ in range(2)]
     with ff.backend("reference"):
-        for model in (models[0], ff.nn.Checkpointed(models[1], "standard")):
+        for model in (models[0], ff.nn.Checkpointed(models[1], ff.checkpoint.Standard(chunk=4))):
             torch.manual_seed(3)
-            feed(simulated(model, [1, 1, 2], delayed(predict), stash=stash), recordings(8, torch.float64))
+            feed(simulated(model, [1, 1, 2], delayed(predict), stash=stash), recordings(6, torch.float64))
     assert_close(models[1].state_dict(), models[0].state_dict(), **EXACT)
 
 

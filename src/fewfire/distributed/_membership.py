@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -91,6 +92,7 @@ def member(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
     )
+    _calm_transport()
     watchdog = _Watchdog(store.clone(), rank, size, timeout)
     watchdog.start()
     try:
@@ -111,6 +113,18 @@ def is_lost_contact(error: BaseException) -> bool:
     if isinstance(error, RuntimeError):  # Gloo has no exception type of its own.
         return "gloo/transport" in str(error) or "timeout caused pair closure" in str(error)
     return isinstance(error, RankError)
+
+
+def _calm_transport() -> None:
+    """On Linux, stops gloo's socket thread from preempting others when it wakes.
+
+    It polls a lock that a sending thread holds. If it takes that thread's core, as happens when all cores
+    are busy, a time slice is lost: we measured 2 ms for a message, against 0.2 ms with this.
+    """
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError, AttributeError):  # Only speed depends on it.
+            if name.read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _await_arrivals(store: dist.Store, rank: int, size: int, seconds: float) -> None:

@@ -21,6 +21,7 @@ from fewfire.training._run import Run, load_run
 from fewfire.training._settings import ParallelSettings
 
 _TRAINERS = {"data": DataTrainer, "pipeline": PipelineTrainer, "shard": ShardTrainer}
+_START_METHOD = "spawn"  # A fork would inherit the locks of torch's threads.
 
 
 def settings_of(recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool) -> ParallelSettings:
@@ -70,7 +71,7 @@ def train(
             elif log is not None:
                 log(message)
 
-        _launch.supervise(_work, settings.workers, arguments, settings.timeout, "spawn", listen)
+        _launch.supervise(_work, settings.workers, arguments, settings.timeout, _START_METHOD, listen)
     return load_run(folder)
 
 
