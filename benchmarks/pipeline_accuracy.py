@@ -36,7 +36,7 @@ class Residual(torch.nn.Linear):
 class Mnist:
     """Sixteen stages of one linear layer each, on images pooled to 14 x 14."""
 
-    batch, length, lr, unit = 4, 4000, 0.03, "updates"
+    batch, length, lr, unit = 8, 5000, 0.02, "updates"
 
     def __init__(self, folder):
         def read(name, header):

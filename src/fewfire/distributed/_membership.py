@@ -93,7 +93,7 @@ def member(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[
         "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
     )
     _calm_transport()
-    watchdog = _Watchdog(store.clone(), rank, size, timeout)
+    watchdog = _Watchdog(store.clone(), rank, size, timeout)  # type: ignore[attr-defined]
     watchdog.start()
     try:
         yield

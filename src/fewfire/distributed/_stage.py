@@ -128,7 +128,7 @@ class Stage:
             roots.append((loss, torch.ones_like(loss)))
         if roots:
             with self._recomputation(version):
-                torch.autograd.backward(*zip(*roots, strict=True))
+                torch.autograd.backward([y for y, _ in roots], [grad for _, grad in roots])
         return [x.grad for x in inputs]
 
     def update(self, divisor: float = 1) -> None:

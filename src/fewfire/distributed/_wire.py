@@ -130,4 +130,4 @@ class _Reader:
 
 
 def _tensor(raw: np.ndarray, dtype: torch.dtype) -> Tensor:
-    return torch.frombuffer(raw, dtype=dtype) if len(raw) else torch.empty(0, dtype=dtype)  # type: ignore[arg-type]
+    return torch.frombuffer(raw, dtype=dtype) if len(raw) else torch.empty(0, dtype=dtype)
