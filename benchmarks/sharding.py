@@ -42,6 +42,7 @@ def weak_scaling(args, widths_for, recurrent=False):
         model = _ranks.network(widths, x, recurrent)
         split = ff.distributed.shard(model) if ranks == 2 else model
         runs[ranks] = stepper(split, x)
+    runs["busy"] = runs[1]  # The same on both ranks at once, which shows what the cores cost each other.
     if dist.get_rank() > 0:
         runs[1] = None
     seconds = _ranks.interleaved(runs, args.repeats)
@@ -143,9 +144,11 @@ def measure(args):
     for name, (widths_for, recurrent) in cases.items():
         seconds, sent, dense, firing, listed = weak_scaling(args, widths_for, recurrent)
         one, two = (_ranks.spread([1e3 * s for s in seconds[ranks]], " ms") for ranks in (1, 2))
+        fair = _ranks.spread(_ranks.ratios(seconds[2], seconds["busy"]), "x")
         lines += [
             f"{name}: {widths_for(1)} to {widths_for(2)}; {firing:.1%} firing, {listed:.1%} listed",
             f"  one rank {one}, two {two}: {_ranks.spread(_ranks.ratios(seconds[2], seconds[1]), 'x')}",
+            f"  against one rank beside a busy core: {fair}",
             f"  a rank sends {sent / 1e3:,.0f} kB, not {dense / 1e3:,.0f} kB: {dense / sent:.1f}x fewer",
         ]
     return lines + projection(args)
@@ -153,7 +156,7 @@ def measure(args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name, default in [("steps", 100), ("batch", 16), ("units", 2048), ("repeats", 7)]:
+    for name, default in [("steps", 100), ("batch", 16), ("units", 2176), ("repeats", 7)]:
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     print(f"{vars(args)}; forward and backward, median (range)")

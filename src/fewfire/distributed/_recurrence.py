@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import embedding_bag
 
 from fewfire import engine
 from fewfire.cells import Cell, Currents, Step
-from fewfire.events import Events
+from fewfire.events import Events, lists
 
 
 def run(call: engine.Call, assemble: Callable[[Events], Events]) -> engine.Result:
@@ -27,7 +28,7 @@ def run(call: engine.Call, assemble: Callable[[Events], Events]) -> engine.Resul
         whole = assemble(last)
         heard.append(whole.detach())
         live = None if lengths is None else (lengths > t).long()
-        currents = torch.cat([current[None], _product(whole, weight.detach(), live) + probe], dim=2)
+        currents = torch.cat([current, _step_product(whole, weight.detach()) + probe], dim=1)[None]
         result = engine.run(engine.Call(cell, call.constants, currents, state, lengths=live))
         if result.events is None:
             return result
@@ -63,6 +64,12 @@ _CURRENT = Cell(_current, state=())
 
 def _product(x: Events | Tensor, weight: Tensor, lengths: Tensor | None = None) -> Tensor:
     return engine.run(engine.Call(_CURRENT, {}, x, {}, weight, lengths=lengths)).outputs[0]
+
+
+def _step_product(x: Events, weight: Tensor) -> Tensor:
+    """`[B, N]`. For a single step, a call to the engine would cost more than the product."""
+    offsets, indices, values = lists(x)
+    return embedding_bag(indices.long(), weight, offsets[:-1], mode="sum", per_sample_weights=values)
 
 
 class _Probe(torch.autograd.Function):
