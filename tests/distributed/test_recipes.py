@@ -43,6 +43,7 @@ clip = 0.5
 backend = "reference"
 """
 MODES = ("data", "pipeline", "shard")
+DELTA = {"cell": "delta-gru", "hidden": [6], "delta_penalty": 2.0, "epochs": 1}
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +81,11 @@ def straight_and_resumed(recipe, folder):
         if mode == "pipeline":
             changes["stages"] = Progress.load(folder / f"{mode} resumed").trainer["stages"].tolist()
         ff.training.train(recipe, folder / mode, changes=changes)
+    ff.training.train(recipe, folder / "delta", changes=DELTA | {"workers": 2})
+    for mode, memory in [("pipeline", "256MB"), ("shard", "")]:
+        changes = {"workers": 2, "mode": mode, "optimizer": "adamw", "memory": memory, "batch_size": 64}
+        ff.training.train(recipe, folder / f"{mode} adamw", changes=changes | {"epochs": 1})
+        ff.training.train(recipe, folder / f"{mode} adamw", changes={"epochs": 2}, resume=True)
 
 
 @pytest.fixture(scope="module")
@@ -99,9 +105,13 @@ def test_every_mode_resumes_exactly_and_equals_one_process(recipe, alone, tmp_pa
     stages = Progress.load(tmp_path / "pipeline").trainer["stages"].tolist()
     changes = {"workers": 2, "mode": "pipeline", "stages": stages, "simulate": True}
     simulated = ff.training.train(recipe, tmp_path / "simulated", changes=changes).folder
-    for mode, oracle in [("data", alone), ("shard", alone), ("pipeline", simulated)]:
+    delta = ff.training.train(recipe, tmp_path / "delta alone", changes=DELTA).folder
+    for mode, oracle in [("data", alone), ("shard", alone), ("pipeline", simulated), ("delta", delta)]:
         assert_close(weights(tmp_path / mode), weights(oracle), rtol=1e-4, atol=1e-5)
         assert_close(history(tmp_path / mode), history(oracle), rtol=1e-4, atol=1e-5)
+
+    for mode in ("pipeline", "shard"):
+        assert Progress.load(tmp_path / f"{mode} adamw").trainer["1.input_weight/step"] == 2
 
     for folder in (tmp_path / "shard", tmp_path / "data"):  # Their saves do not depend on the ranks.
         ff.training.train(recipe, folder, changes={"epochs": 3, "workers": 1}, resume=True)
