@@ -44,3 +44,12 @@ def test_one_chunk_is_alive_at_a_time(schedule):
     model[0].register_forward_hook(note)
     Checkpointed(model, schedule)(Spans(lambda start, stop: x[start:stop], len(x)))[0].sum().backward()
     assert max(most) == 1 and len(most) >= 12
+
+
+@pytest.mark.parametrize("options", [{"memory": "64MB"}, {"schedule": "double"}], ids=str)
+def test_validation_in_inference_mode_before_training(options):
+    model, x = spiking().float(), spikes(dtype=torch.float32)
+    long = Checkpointed(model, **options)
+    with torch.inference_mode():
+        torch.testing.assert_close(long(x.clone())[0], model(x)[0])
+    assert_same(model, long, x, tolerance=2e-5)

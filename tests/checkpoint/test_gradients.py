@@ -205,6 +205,17 @@ def test_recomputation_uses_the_weights_that_the_forward_pass_saw():
     torch.testing.assert_close(*gradients)
 
 
+def test_recomputation_uses_the_surrogate_that_the_forward_pass_saw():
+    model, x, gradients = spiking(), spikes(), []
+    for each in (model, Checkpointed(model, Standard(4))):
+        model[0].surrogate = ff.surrogate.Boxcar()
+        y, _ = each(x)
+        model[0].surrogate = later = ff.surrogate.Boxcar(0.5, 1.0)
+        gradients.append(torch.autograd.grad(y.sum(), list(model.parameters())))
+        assert model[0].surrogate is later
+    torch.testing.assert_close(*gradients)
+
+
 def test_a_hook_sees_the_whole_gradient_once():
     model, seen = spiking(), []
     model[0].input_weight.register_hook(seen.append)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 _HEADROOM = 1.25  # On the measured length of the lists, which varies along a sequence.
 _REUSE = 1.25
+_SHARES_BUFFERS = 0.5625  # The pool lends a block to requests of at least this share of its first use.
 _FULL_STEPS = 4  # A short span varies more, so allow it this many steps with every unit listed.
 
 
@@ -41,7 +42,12 @@ class Costs:
 
     def chunked(self) -> "Costs":
         """Chunks reuse one another's buffers, so each buffer ends up as large as its largest use."""
-        return replace(self, entry=self.entry * _REUSE)
+        return replace(self, entry=self.entry * _REUSE, step=self.step * _REUSE)
+
+    def remainder(self, chunk: int, steps: int) -> float:
+        """A short last chunk takes buffers of its own, beyond what `chunked` allows for."""
+        left = steps % chunk if steps > chunk else 0
+        return self.step * max(left - (_REUSE - 1) * chunk, 0) if left < _SHARES_BUFFERS * chunk else 0
 
     def lasting(self, steps: int) -> float:
         return (self.output + self.input_gradient) * steps + self.entry * self.allowed_output(steps)

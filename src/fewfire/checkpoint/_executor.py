@@ -92,6 +92,7 @@ class _Run:
     def forward(self) -> tuple[Any, ...]:
         """Returns the leaves of (output, state)."""
         state = self._sweep(self._outputs.add)
+        self._problem.remember_settings()
         y = self._outputs.take()
         results, self.result_tree = _pytree.tree_flatten((y, state))
         self._ends = list(itertools.accumulate(len(_pytree.tree_leaves(part)) for part in sequences(y)[0]))

@@ -55,7 +55,7 @@ class Planner:
         stored = (
             held * costs.snapshot + (counts.local + counts.remote) * _BOOKKEEPING if costs.snapshot else 0
         )
-        span = costs.span(min(schedule.chunk, steps))
+        span = costs.span(min(schedule.chunk, steps)) + self.costs.remainder(schedule.chunk, steps)
         return math.ceil(span + costs.gradients + stored + costs.lasting(steps))  # Gradients add up apart.
 
     def seconds(self, schedule: Schedule | None) -> float:

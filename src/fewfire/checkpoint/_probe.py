@@ -134,7 +134,7 @@ def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
         typical = int(problem.lengths.sum()) // max(len(problem.lengths), 1)
     middle = max(typical // 2 - long, 0)  # Recordings often begin and end in silence.
     later = min(middle + long, problem.steps - long)
-    with problem.leaving_generators(), torch.enable_grad():
+    with problem.leaving_generators(), torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
         warming, state = _tally(problem, state, middle, middle + long)
         few, _ = _tally(problem, state, later, later + short)
         many, _ = _tally(problem, state, later, later + long)

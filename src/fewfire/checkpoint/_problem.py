@@ -45,6 +45,7 @@ class Problem:
         self._report: Callable[[int], None] | None = None
         self._backend = engine.requested_backend()
         self._modes = {part: part.training for part in self._scored.modules()}
+        self._settings: list[tuple[dict[str, Any], str, Any]] = []
         self._autocast = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", self.device.type}
@@ -60,6 +61,15 @@ class Problem:
 
     def conditions(self) -> tuple[Any, ...]:
         return self._backend, self._autocast, list(self._modes.values())
+
+    def remember_settings(self) -> None:
+        """Notes plain attributes, such as a surrogate, which may be reassigned before the backward pass."""
+        self._settings = [
+            (vars(part), name, value)
+            for part in self._modes
+            for name, value in vars(part).items()
+            if not name.startswith("_") and name != "training"
+        ]
 
     def weights(self) -> dict[str, Tensor]:
         """The parameters and buffers that the model holds at this moment."""
@@ -98,7 +108,7 @@ class Problem:
     def replay(
         self, weights: Mapping[str, Tensor], x: Events | Tensor, state: Any, start: int, stop: int
     ) -> tuple[Any, Any]:
-        """As `run`, with these weights, and the backend, modes and autocast of the original call."""
+        """As `run`, with these weights, and the backend, settings and autocast of the original call."""
         changed = [part for part, mode in self._modes.items() if part.training != mode]
         with contextlib.ExitStack() as stack:
             stack.enter_context(engine.backend(self._backend))
@@ -108,6 +118,10 @@ class Problem:
             for part in changed:
                 stack.callback(setattr, part, "training", part.training)
                 part.training = self._modes[part]
+            for attributes, name, value in self._settings:
+                if attributes.get(name, value) is not value:
+                    stack.callback(attributes.__setitem__, name, attributes[name])
+                    attributes[name] = value
             return torch.func.functional_call(self._scored, dict(weights), (self.run, x, state, start, stop))
 
     @contextlib.contextmanager

@@ -18,8 +18,16 @@ _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, 
 def register(commands: Any) -> None:
     about = "predict the memory and time of a training step under each checkpoint schedule"
     parser = commands.add_parser("plan", help=about, description=about)
-    parser.add_argument("recipe", metavar="RECIPE", help="a TOML file, or a name that `fewfire recipe` lists")
-    parser.add_argument("--steps", metavar="N", type=int, required=True, help="the length of a sequence")
+    parser.add_argument(
+        "recipe",
+        metavar="RECIPE",
+        nargs="?",
+        default="digits",
+        help="a TOML file or a name (default: digits)",
+    )
+    parser.add_argument(
+        "--steps", metavar="N", type=int, default=10_000, help="the length of a sequence (default: 10000)"
+    )
     parser.add_argument("--memory", metavar="SIZE", help="a budget such as 128MB (default: the recipe's)")
     parser.add_argument("--data", metavar="DIR", help="measure on this data set (default: on random input)")
     _runs.add_set(parser)
