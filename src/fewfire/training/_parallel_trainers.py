@@ -55,7 +55,7 @@ class DataTrainer(_Rank):
         self.update(batch, learning_rate)
 
     def drain(self) -> Totals:
-        return Totals(*map(sum, zip(*self._peers.gather(tuple(super().drain())), strict=True)))  # type: ignore[arg-type]
+        return Totals(*map(sum, zip(*self._peers.gather(tuple(super().drain())), strict=True)))
 
     def _whole_penalty(self, state: Any, steps: int, counts: bool) -> Tensor | float:
         """The whole batch's penalty, with a gradient for this rank's samples."""
@@ -187,7 +187,7 @@ class PipelineTrainer(_Rank):
 
     def state(self) -> Tensors:
         assert self._pipeline is not None
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
         own = {
             f"{names[parameter]}/{key}": value
             for optimizer in self._pipeline.optimizers
