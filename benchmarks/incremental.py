@@ -60,6 +60,8 @@ def main():
             "fine-tuning": fine_tuning(first),
             "joint training": ((run.metrics["test_accuracy"], recurrent_layer(run)) for run in joint),
         }
+        if threshold is None:  # The dense LSTM is slow at batch 1, and its count is the same.
+            del methods["iCaRL, batch 1"]
         for name, tasks in methods.items():
             scores, layers = zip(*tasks, strict=True)
             count = statistics.mean(
