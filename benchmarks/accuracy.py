@@ -1,6 +1,6 @@
 """The tables of docs/results.md.
 
-    python benchmarks/accuracy.py recipes    --data DIR   # the built-in recipes; --seeds N for more than one
+    python benchmarks/accuracy.py recipes    --data DIR   # the built-in recipes, over --seeds seeds
     python benchmarks/accuracy.py backends   --data DIR   # the fast backend beside the reference
     python benchmarks/accuracy.py surrogates --data DIR   # on validation data, since it picks a default
     python benchmarks/accuracy.py delta      --data DIR   # Delta RNNs: accuracy and operations
@@ -207,6 +207,6 @@ if __name__ == "__main__":
     tables = {t.__name__.replace("_", "-"): t for t in (recipes, backends, surrogates, delta, delta_time)}
     parser = parser_with_folders(__doc__)
     parser.add_argument("table", choices=tables)
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     sys.exit(0 if tables[arguments.table](arguments) else "a target was missed")
