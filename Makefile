@@ -24,7 +24,7 @@ $(VENV)/.product: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	@# Only its neurons are compared with ours, and its torchvision would replace torch.
 	$(BIN)/pip install -q --no-deps spikingjelly==2.0.0
 	touch $@

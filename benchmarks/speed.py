@@ -37,7 +37,6 @@ NMNIST = Workload((2312, 978, 978, 976), steps=100, batch=48, input_rate=0.01, r
 SINGLE = dataclasses.replace(SMALL, batch=1)
 ADAPTIVE = Workload((140, 360, 360), input_rate=0.15, rate=0.05, adaptive=True)
 NETWORKS = [SMALL, LARGE, NMNIST, SINGLE, ADAPTIVE]
-FASTEST_PEERS = ["PyTorch loop", "JAX scan"]  # In the main table, one of these wins every row.
 
 
 def our_step(workload):
@@ -143,7 +142,10 @@ print(time.perf_counter() - start)
 
 
 def sweep(workloads, **changes):
-    return (spiking_row(dataclasses.replace(w, **changes), FASTEST_PEERS) for w in workloads)
+    """Times only the peers that come first or second in the main table."""
+    for workload in workloads:
+        peers = ["PyTorch loop", "torch.compile" if workload.adaptive else "JAX scan"]
+        yield spiking_row(dataclasses.replace(workload, **changes), peers)
 
 
 GROUPS = {

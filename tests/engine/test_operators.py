@@ -110,6 +110,7 @@ OUTSIDE = torch.ones(1)
         (lambda x: x.roll(1), "aten.roll"),
         (lambda x: x.double().float(), "float64"),
         (lambda x: x.abs() ** 0.3, "aten.pow"),
+        (lambda x: x / x.shape[-1], "shape"),
         (lambda x: x * OUTSIDE, "from outside"),
         (lambda x: x if torch.ones(()) > 0 else -x, "Python value"),
     ],

@@ -11,7 +11,9 @@ from fewfire.cells import Cell, Currents
 from fewfire.engine.tracing.constants import Signature, rebuild
 from fewfire.engine.tracing.cut import choose_saved
 from fewfire.engine.tracing.graph import Kernel, Slot
-from fewfire.engine.tracing.recorder import SHAPE, Recorder
+from fewfire.engine.tracing.recorder import Recorder, UnsupportedOperator
+
+_SHAPES = (2, 3), (5, 7)  # Of the stand-in tensors. A cell must trace alike for both.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +37,18 @@ class Program:
 def program(cell: Cell, signature: Signature, recurrent: bool, differentiable: bool) -> Program:
     # A new thread has none of the caller's grad mode, autocast, saved-tensor hooks or dispatch modes.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_trace, cell, signature, recurrent, differentiable).result()
+        first, second = thread.map(
+            functools.partial(_trace, cell, signature, recurrent, differentiable), _SHAPES
+        )
+    if repr(first) != repr(second):  # As text, a NaN constant equals itself.
+        raise UnsupportedOperator("it depends on a tensor's shape, or is not pure; pass sizes as constants")
+    return first
 
 
-def _trace(cell: Cell, signature: Signature, recurrent: bool, differentiable: bool) -> Program:
-    recorder = Recorder()
+def _trace(
+    cell: Cell, signature: Signature, recurrent: bool, differentiable: bool, shape: tuple[int, int]
+) -> Program:
+    recorder = Recorder(shape)
     graph = recorder.graph
     leaves: dict[Slot, Tensor] = {}
 
@@ -49,7 +58,7 @@ def _trace(cell: Cell, signature: Signature, recurrent: bool, differentiable: bo
             leaves[Slot(f"grad_{kind}", number)] = tensor
         return tensor
 
-    zero = recorder.bind(torch.zeros(SHAPE, dtype=torch.float32), graph.const(0.0))
+    zero = recorder.bind(torch.zeros(shape, dtype=torch.float32), graph.const(0.0))
     state = {name: leaf("state", number) for number, name in enumerate(cell.state)}
     currents = Currents(
         tuple(leaf("input", gate) for gate in range(cell.gates)),
@@ -66,9 +75,9 @@ def _trace(cell: Cell, signature: Signature, recurrent: bool, differentiable: bo
         results[Slot("emit")] = step.emit.value
         stores[Slot("listed")] = recorder.value(step.emit.listed).mask().node
     stores |= {slot: recorder.value(tensor).real().node for slot, tensor in results.items()}
-    shape = len(cell.state), cell.gates, step.emit is not None, len(step.outputs)
+    counts = len(cell.state), cell.gates, step.emit is not None, len(step.outputs)
     if not differentiable:
-        return Program(graph.kernel(stores), None, *shape)
+        return Program(graph.kernel(stores), None, *counts)
 
     gradients = _trace_backward(recorder, results, leaves)
     recurrent_apart = recurrent and any(
@@ -85,7 +94,7 @@ def _trace(cell: Cell, signature: Signature, recurrent: bool, differentiable: bo
     return Program(
         graph.kernel(stores | {slot: node for node, slot in loads.items()}),
         graph.kernel(gradients, loads),
-        *shape,
+        *counts,
         saved=len(floats),
         flags=len(masks),
         learned=tuple(slot.number for slot in gradients if slot.kind == "grad_param"),

@@ -9,8 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fewfire.engine.tracing.graph import Graph, Slot
 from fewfire.engine.tracing.operators import DTYPES, FILLS, OPERATORS, Value
 
-SHAPE = (2, 3)
-
 
 class UnsupportedOperator(NotImplementedError):
     """A cell did something that the fast backends cannot compile."""
@@ -25,9 +23,9 @@ class UnsupportedOperator(NotImplementedError):
 class Recorder(TorchDispatchMode):
     """Follows tiny real tensors by their storage, which the aliases that autograd makes all share."""
 
-    def __init__(self) -> None:
+    def __init__(self, shape: tuple[int, int]) -> None:
         super().__init__()
-        self.graph = Graph()
+        self.graph, self._shape = Graph(), shape
         self._values: dict[int, tuple[Value, Tensor]] = {}  # The tensor is kept so that its address is too.
 
     @classmethod
@@ -39,7 +37,7 @@ class Recorder(TorchDispatchMode):
         return tensor
 
     def load(self, slot: Slot, requires_grad: bool = False) -> Tensor:
-        shape = () if slot.kind == "scalar" else SHAPE
+        shape = () if slot.kind == "scalar" else self._shape
         tensor = torch.full(shape, 0.5, dtype=torch.float32, requires_grad=requires_grad)
         return self.bind(tensor, self.graph.load(slot))
 
