@@ -150,7 +150,7 @@ def sweep(workloads, **changes):
 
 GROUPS = {
     "spiking": lambda: (
-        spiking_row(workload, PEERS, explain=True)
+        spiking_row(workload, PEERS, rounds=7, explain=True)
         for workload in [*NETWORKS[:3], dataclasses.replace(NMNIST, surrogate="cutoff"), *NETWORKS[3:]]
     ),
     "busy": lambda: sweep(NETWORKS, rate=0.5),

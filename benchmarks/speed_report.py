@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 DOCS = Path(__file__).parent.parent / "docs"
 GROUPS = json.loads(Path(__file__).with_name("speed.json").read_text())["groups"]
@@ -141,6 +142,9 @@ def plot():
         axes.set(xlabel=label, ylabel="Forward and backward (ms)", title=title)
         axes.set_xticks(xs, [f"{x:g}" for x in xs])
         axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_yticks([], minor=True)
         axes.grid(alpha=0.3)
         axes.legend()
     figure.savefig(DOCS / "speed.png", dpi=110)
