@@ -43,6 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("fewfire: interrupted", file=sys.stderr)
         return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough. Python flushes again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except _USER_ERRORS as error:
         if os.environ.get("FEWFIRE_TRACEBACK"):
             raise

@@ -4,6 +4,8 @@ from fewfire.engine.cpu.jobs import QUAD_WORDS, TILE, DotRoom, Floats, Ints, Lon
 from fewfire.engine.cpu.kernels.language import helper, inlined, prefetch
 from fewfire.engine.cpu.kernels.vectors import fma, half_totals, load, load_first, store, store_first, zeros
 
+_FIRST_CACHE_FLOATS = 6000
+
 
 @inlined
 def sum_rows(
@@ -26,14 +28,14 @@ def sum_rows(
 
 
 @helper
-def _sort_quads(
-    quads: Ints, starts: Ints, offsets: Longs, indices: Ints, lists: int, sources: int, shift: int
-) -> int:
+def _sort_quads(quads: Ints, starts: Ints, offsets: Longs, indices: Ints, lists: int, table: Table) -> int:
     """Cuts lists into runs of four entries, ordered by where in the table they lie. Returns their number.
 
     A short last run repeats its last entry, which is cheaper than a branch.
     """
-    bands = (sources >> shift) + 1
+    # Bands of 16 sources; or just one, where order gains nothing.
+    shift = 4 if lists > 1 and table.rows * table.width > _FIRST_CACHE_FLOATS else 32
+    bands = (table.rows >> shift) + 1
     for band in range(bands + 1):
         starts[band] = 0
     for row in range(lists if bands > 1 else 0):
@@ -74,15 +76,7 @@ def dot_lists(
     cache serves the others too.
     """
     quads, sums = room.quads + worker * room.stride * QUAD_WORDS, room.sums + worker * room.stride * 8
-    count = _sort_quads(
-        quads,
-        room.starts + worker * room.starts_stride,
-        offsets,
-        indices,
-        lists,
-        table.rows,
-        4 if lists > 1 and table.rows * table.width > 6000 else 32,
-    )
+    count = _sort_quads(quads, room.starts + worker * room.starts_stride, offsets, indices, lists, table)
     start, row_stride, tile_stride = 0, table.row_stride, table.tile_stride
     while start < table.width:
         stop = min(start + room.strip, table.width)
