@@ -11,7 +11,7 @@ from torch import Tensor
 from fewfire._eager import eager
 from fewfire.cells.options import ACTIVITY
 from fewfire.events import Events, lists
-from fewfire.nn.base import Lengths, check_lengths
+from fewfire.nn.base import Lengths, check_lengths, parts_of
 from fewfire.nn.checkpointed import Checkpointed
 from fewfire.nn.layer import Layer
 
@@ -33,11 +33,7 @@ def rate_penalty(source: Any, target: float = 0.0) -> Tensor:
 
 
 def _tracked(state: Any) -> Iterator[Mapping[str, Tensor]]:
-    if isinstance(state, Mapping) and ACTIVITY in state:
-        yield state
-    elif isinstance(state, Mapping | tuple | list):
-        for part in state.values() if isinstance(state, Mapping) else state:
-            yield from _tracked(part)
+    return parts_of(state, lambda part: isinstance(part, Mapping) and ACTIVITY in part)
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """The calling convention that all layers share, and the checks of its arguments."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -30,6 +30,15 @@ class SequenceModule(torch.nn.Module):
 def detach(state: Tree) -> Tree:
     """The same state without its history, for truncated backpropagation through time."""
     return _pytree.tree_map_only(Tensor, Tensor.detach, state)
+
+
+def parts_of(state: Any, wanted: Callable[[Any], bool]) -> Iterator[Any]:
+    """The wanted parts of a model's state, however deeply it is nested."""
+    if wanted(state):
+        yield state
+    elif isinstance(state, Mapping | tuple | list):
+        for part in state.values() if isinstance(state, Mapping) else state:
+            yield from parts_of(part, wanted)
 
 
 def check_size(name: str, value: Any) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -282,11 +282,8 @@ def delta_penalty(state: Any) -> Tensor:
 
 
 def _memories(state: Any) -> Iterator[State]:
-    if isinstance(state, delta_state.PairState | delta_state.SingleState):
-        yield state.memory
-    elif isinstance(state, Mapping | tuple | list):
-        for part in state.values() if isinstance(state, Mapping) else state:
-            yield from _memories(part)
+    kinds = delta_state.PairState, delta_state.SingleState
+    return (part.memory for part in base.parts_of(state, lambda part: isinstance(part, kinds)))
 
 
 def _reverse(x: Any, lengths: Tensor | None) -> Any:

@@ -15,7 +15,6 @@ from fewfire.data import Batch
 from fewfire.distributed._channel import Peers
 from fewfire.nn.activity import _tracked
 from fewfire.optim import DelayedSGD
-from fewfire.training import _health
 from fewfire.training._recipe import Recipe
 from fewfire.training._storage import Tensors
 from fewfire.training._trainer import Totals, Trainer, build_optimizer
@@ -99,17 +98,12 @@ class ShardTrainer(_Rank):
             shard.layer.surrogate = self.model.get_submodule(name).surrogate
         super().step(batch, indices, learning_rate)
 
-    def update(self, batch: Batch, learning_rate: float) -> None:
-        norm = distributed.gradient_norm(self._sharded)
-        if not math.isfinite(self.totals.loss + norm.item()):  # On every rank at once.
-            self._collect()
-            what = "gradient" if math.isfinite(self.totals.loss) else "loss"
-            raise FloatingPointError(f"the {what} is not finite: {_health.blame(self.model, batch)}")
-        if 0 < self.recipe.train.clip < norm:
-            torch.nn.utils.clip_grads_with_norm_(self._sharded.parameters(), self.recipe.train.clip, norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
-        self.optimizer.step()
+    def gradient_norm(self) -> Tensor:
+        return distributed.gradient_norm(self._sharded)
+
+    def blame(self, batch: Batch) -> str:
+        self._collect()  # Every rank sees the same norm, so all of them get here at once.
+        return super().blame(batch)
 
     def drain(self) -> Totals:
         self._collect()

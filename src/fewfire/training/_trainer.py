@@ -100,16 +100,24 @@ class Trainer:
             so_far.loss + loss.item() * len(labels), so_far.correct + correct, so_far.samples + len(labels)
         )
 
-    def update(self, batch: Batch, learning_rate: float) -> None:
-        """Clips and applies the gradient, unless it or the loss is not finite."""
-        norm = torch.nn.utils.get_total_norm(
+    def gradient_norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm(
             [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
         )
+
+    def blame(self, batch: Batch) -> str:
+        """Says where the numbers stop being finite."""
+        return _health.blame(self.model, batch)
+
+    def update(self, batch: Batch, learning_rate: float) -> None:
+        """Clips and applies the gradient, unless it or the loss is not finite."""
+        norm = self.gradient_norm()
         if not math.isfinite(self.totals.loss + norm.item()):
             what = "gradient" if math.isfinite(self.totals.loss) else "loss"
-            raise FloatingPointError(f"the {what} is not finite: {_health.blame(self.model, batch)}")
+            raise FloatingPointError(f"the {what} is not finite: {self.blame(batch)}")
         if 0 < self.recipe.train.clip < norm:
-            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), self.recipe.train.clip, norm)
+            trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+            torch.nn.utils.clip_grads_with_norm_(trained, self.recipe.train.clip, norm)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         self.optimizer.step()
