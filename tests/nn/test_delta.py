@@ -161,3 +161,11 @@ def test_events_in_short_spans_equal_the_dense_input(kind, lengths, monkeypatch)
         gradients = torch.autograd.grad((y * weights).sum(), [values, *layer.parameters()])
         found.append([y, state.memory, gradients])
     torch.testing.assert_close(*found)
+
+
+def test_a_streaming_step_checks_the_cell_state_too():
+    layer, frame = ff.nn.DeltaLSTM(3, 4), torch.randn(1, 2, 3)
+    _, state = layer(frame)
+    wrong = torch.utils._pytree.tree_map(lambda part: part[:, :1] if part is state[1] else part, state)
+    with pytest.raises(ValueError, match=r"'c' of shape \[1, 2, 4\], got \[1, 1, 4\]"):
+        layer(frame, wrong)

@@ -188,7 +188,8 @@ class DeltaBase(base.SequenceModule):
             and len(hidden) == len(recurrence.hidden)
             and x.shape == held_input.shape == (1, held_hidden.shape[1], self.input_size)
             and hidden[0].shape == held_hidden.shape == (1, held_input.shape[1], self.hidden_size)
-            and x.dtype == held_input.dtype == weights[0].dtype
+            and hidden[-1].shape == hidden[0].shape
+            and x.dtype == held_input.dtype == hidden[-1].dtype == weights[0].dtype
             and x.device == held_input.device == weights[0].device
         ):
             return None
