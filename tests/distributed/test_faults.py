@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import fewfire as ff
-from fewfire.distributed import Pipeline, RankError
+from fewfire.distributed import Pipeline, RankError, _membership
 from tests.distributed.cases import cross_entropy, delayed, launch, plain, vectors
 
 TIMEOUT = 4
@@ -137,6 +137,22 @@ def test_without_a_launcher_the_ranks_name_the_fault_and_end_by_themselves(tmp_p
     for rank in (0, 1):  # Rank 0 only ever waits for rank 1.
         assert (tmp_path / "stuck" / f"{rank}.txt").read_text().startswith("rank 2 got stuck")
         assert (tmp_path / "dead" / f"{rank}.txt").read_text() == "rank 2 died or froze"
+
+
+def test_the_host_of_the_store_stays_until_the_others_have_read_the_verdict(monkeypatch):
+    monkeypatch.setattr(_membership, "_ROLL_CALL", 200)
+    store = dist.HashStore()
+    host, other = (_membership._Watchdog(store, rank, 2, TIMEOUT, hosts=rank == 0) for rank in (0, 1))
+    host.start()
+    assert host.conclude("rank 0 raised") == "rank 0 raised"
+    host.left.set()
+    host.join(0.5)
+    assert host.is_alive()
+    other.start()
+    assert other.conclude(None) == "rank 0 raised"
+    other.left.set()
+    host.join(100)
+    assert not host.is_alive()
 
 
 def uneven_steps():

@@ -12,6 +12,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -48,13 +49,11 @@ def join(timeout: float = TIMEOUT) -> Iterator[None]:
         )
     rank, size, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
     address = os.environ["MASTER_ADDR"]
-    if rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        store = host_store(address, port)
-    else:
-        store = connect(address, port)
+    hosts = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    store = host_store(address, port) if hosts else connect(address, port)
     # torchrun's store outlives both a restart and an earlier `join`.
     prefix = f"fewfire/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
-    with member(dist.PrefixStore(prefix, store), rank, size, timeout):
+    with member(dist.PrefixStore(prefix, store), rank, size, timeout, hosts):
         yield
 
 
@@ -87,13 +86,13 @@ def connect(address: str, port: int) -> dist.TCPStore:
 
 
 @contextlib.contextmanager
-def member(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[None]:
+def member(store: dist.Store, rank: int, size: int, timeout: float, hosts: bool = False) -> Iterator[None]:
     _await_arrivals(store, rank, size, max(timeout, _ARRIVAL))
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
     )
     _calm_transport()
-    watchdog = _Watchdog(store.clone(), rank, size, timeout)  # type: ignore[attr-defined]
+    watchdog = _Watchdog(store.clone(), rank, size, timeout, hosts)  # type: ignore[attr-defined]
     watchdog.start()
     try:
         yield
@@ -140,10 +139,11 @@ def _await_arrivals(store: dist.Store, rank: int, size: int, seconds: float) -> 
 class _Watchdog(threading.Thread):
     """Does all the talking to the store, so that a store that hangs cannot hang the main thread."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, hosts: bool) -> None:
         super().__init__(name="fewfire watchdog", daemon=True)
         self.left = threading.Event()
         self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+        self._hosts = hosts
         self._failed, self._decided = threading.Event(), threading.Event()
         self._beats = itertools.count(1)
         self._confession: str | None = None
@@ -167,9 +167,19 @@ class _Watchdog(threading.Thread):
         except dist.DistError:
             self._verdict = "the job's store is gone: the launcher died, or rank 0 if it was the host"
         self._decided.set()
+        with contextlib.suppress(dist.DistError):
+            self._store.set(f"told/{self._rank}", "")
+            if self._hosts:
+                self._await_readers()
         if not self.left.wait(_GRACE):  # The main thread is stuck, or waits for a rank that is.
             print(f"fewfire: ending rank {self._rank}: {self._verdict}", file=sys.stderr, flush=True)
             os._exit(1)
+
+    def _await_readers(self) -> None:
+        """The store ends with its host, so the host stays until the living ranks have read the verdict."""
+        keys, deadline = [f"told/{r}" for r in range(self._size)], time.monotonic() + _ROLL_CALL
+        while not self._store.check(keys) and time.monotonic() < deadline:
+            time.sleep(_BEAT / 5)
 
     def _beat(self) -> bool:
         """Returns whether the job goes on."""
