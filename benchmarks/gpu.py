@@ -1,6 +1,6 @@
 """Checks the triton backend on a GPU, then times it beside its peers.
 
-    python benchmarks/gpu.py [CASE ...] [--only check|time|tune] [--tf32] [--out results.json]
+    python benchmarks/gpu.py [CASE ...] [--only check|time|tune] [--jobs N] [--tf32] [--out results.json]
 
 It needs torch, NumPy, Triton and this checkout. A peer that is absent or fails is skipped and named. It exits
 with 1 if a check fails. `--rehearse` runs the same code at toy sizes on the CPU, and measures nothing.
@@ -11,7 +11,9 @@ import copy
 import json
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from unittest import mock
 
@@ -74,22 +76,31 @@ def check_repeatable(workload, device, repeats):
         assert_close(results, first := first or results, tolerance=0)
 
 
-def check(names, shapes, workloads, device):
+def attempt(run, device):
+    """What went wrong, if anything."""
+    try:
+        run(device)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def check(names, shapes, workloads, device, jobs):
     repeats = 20 if device == "cuda" else 2
-    checks = {f"{name} {shape}": partial(check_case, name, shape) for name in names for shape in shapes}
-    checks["Checkpointed into host memory"] = partial(check_checkpointing, shapes[0])
-    checks |= {
+    checks = {
         f"{each} repeats exactly": partial(check_repeatable, each, repeats=repeats) for each in workloads
     }
+    checks["Checkpointed into host memory"] = partial(check_checkpointing, shapes[0])
+    checks |= {f"{name} {shape}": partial(check_case, name, shape) for name in names for shape in shapes}
     failures = {}
-    for title, run in checks.items():
-        try:
-            run(device)
-        except Exception as error:
-            failures[title] = f"{type(error).__name__}: {error}"
-        print(f"{title:50} {failures.get(title, 'ok')}", flush=True)
+    # Compiling takes most of the time, and one core for each kernel.
+    with ProcessPoolExecutor(jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        outcomes = (pool.map if jobs > 1 else map)(partial(attempt, device=device), checks.values())
+        for title, failure in zip(checks, outcomes, strict=True):
+            print(f"{title:50} {failure or 'ok'}", flush=True)
+            if failure:
+                failures[title] = failure
     print(f"{len(checks) - len(failures)} of {len(checks)} checks passed")
-    return failures
+    return {"checks": len(checks), "failures": failures}
 
 
 def build(workload, device):
@@ -202,6 +213,7 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="CASE", help="check only these rows of tests/nn/cases.py")
     parser.add_argument("--only", nargs="+", choices=["check", "time", "tune"], default=["check", "time"])
     parser.add_argument("--tf32", action="store_true", help="time everyone's dense products in TF32")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that check, each with a CUDA context")
     parser.add_argument("--out", type=Path, help="also write the results here, as JSON")
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
@@ -223,7 +235,7 @@ def main():
     print(results["machine"])
 
     if "check" in args.only:
-        results["failures"] = check(args.cases or BY_NAME, shapes, workloads, device)
+        results |= check(args.cases or BY_NAME, shapes, workloads, device, 1 if args.rehearse else args.jobs)
     torch.set_float32_matmul_precision("high" if args.tf32 else "highest")
     if not results.get("failures"):  # A time for a wrong result is worth nothing.
         if "time" in args.only:

@@ -77,6 +77,8 @@ def compile_case(name, units, archs, seen, inference):
         mock.patch.object(tuning, "dense_is_faster", return_value=False),
     ):
         trial.run("triton")
+        with mock.patch.object(tuning, "dense_is_faster", return_value=True):
+            trial.run("triton")
         if inference:
             with torch.no_grad(), ff.backend("triton"):
                 trial.model(trial.inputs()[0])

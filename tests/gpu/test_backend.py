@@ -136,6 +136,17 @@ def test_damaged_lists_reach_no_kernel(offsets, indices, error, message, device,
     assert not launches
 
 
+def test_a_layer_s_own_events_are_trusted_only_as_it_made_them(device):
+    y, _ = nn.LIF(None, 4).to(device)(torch.full((2, 1, 4), 1.2, device=device))
+    with Operators() as operators:
+        nn.Readout(4, 2).to(device)(y)
+    assert not any("aminmax" in name for name in operators.names)
+    with pytest.raises(IndexError, match="from 0 to 2, got 3"):
+        nn.Readout(3, 2).to(device)(from_lists(*lists(y), (2, 1, 3)))
+    with pytest.raises(ValueError, match="one list for each step"):
+        nn.Readout(4, 2).to(device)(from_lists(lists(y).offsets + 1, *lists(y)[1:], y.shape))
+
+
 def test_what_it_cannot_run_is_refused(device):
     layer, x = nn.LIF(None, 3), torch.ones(1, 1, 3, device=device, requires_grad=True)
     with pytest.raises(TypeError, match=r"expected torch\.float32"):

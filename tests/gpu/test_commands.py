@@ -42,7 +42,9 @@ def test_kernels_compile_for_sm_80_and_sm_90_without_spills(cases, options):
     assert len(loops) > 2 * len(cases) and {kernel["arch"] for kernel in loops} == {80, 90}
     assert not [kernel for kernel in kernels if kernel["spilled_bytes"] or kernel["incoherent_loads"]]
     assert all(kernel["barriers"] for kernel in loops)
-    others = {"sum_rows", "pack"} | ({"dot_rows", "dropout"} if cases == LAYERS else set())
+    others = {"sum_rows", "pack", "exchange", "sort_keys"} | (
+        {"dot_rows", "dropout"} if cases == LAYERS else set()
+    )
     assert {kernel["kernel"] for kernel in kernels} == {"forward_loop", "backward_loop", *others}
 
 

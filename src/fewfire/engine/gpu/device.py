@@ -42,5 +42,5 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
         return
     arguments = tuple(each.contiguous() if isinstance(each, Tensor) else each for each in arguments)
     # The interpreter computes masked lanes with NumPy, which would warn about them.
-    with torch.cuda.device_of(arguments[0]), np.errstate(all="ignore"):
+    with torch.cuda.device_of(arguments[0]) if arguments[0].is_cuda else np.errstate(all="ignore"):
         kernel[grid](*arguments, **constants, **OPTIONS)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from fewfire.engine import noise, tracing
 from fewfire.engine.call import Call, Result
@@ -12,6 +13,9 @@ from fewfire.engine.gpu import device, products, tuning
 from fewfire.engine.gpu.kernels import draws
 from fewfire.engine.gpu.scan import Plan, Scan
 from fewfire.events import Events, from_lists, lists
+
+# The offsets and shape that go with the indices of a layer's own output. Those need no check, and so no wait.
+_own_lists = WeakTensorKeyDictionary()
 
 
 def prepare_dense(inputs: Tensor) -> Tensor:
@@ -50,8 +54,12 @@ def run(call: Call) -> Result:
         None if weight is None else weight.contiguous(),
         call.emitted,
     )
+    events = None
+    if program.emits:
+        events = from_lists(offsets, indices, values, (steps, batch, units))
+        _own_lists[indices] = offsets, events.shape
     return Result(
-        from_lists(offsets, indices, values, (steps, batch, units)) if program.emits else None,
+        events,
         # Squeezing has a free backward pass, where indexing copies.
         (outputs.squeeze(0),) if len(outputs) == 1 else tuple(outputs[k] for k in range(len(outputs))),
         {name: state[k] for k, name in enumerate(call.cell.state)},
@@ -92,6 +100,9 @@ def _check_lists(events: Events) -> None:
         (torch.int64, (steps * batch + 1,), values.device),
         (torch.int32, values.shape, values.device),
     ]:
+        own_offsets, own_shape = _own_lists.get(indices, (None, None))
+        if own_offsets is offsets and own_shape == events.shape:
+            return
         ends = offsets[0], offsets[-1], (offsets[1:] < offsets[:-1]).any()
         first, last, falls, *extremes = torch.stack(
             [*ends, *(indices.aminmax() if len(indices) else ())]

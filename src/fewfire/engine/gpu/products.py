@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fewfire.engine.call import running
 from fewfire.engine.gpu import device, tuning
+from fewfire.engine.gpu.kernels import entries as entry_kernels
 from fewfire.engine.gpu.kernels import rows as kernels
-from fewfire.events import Events, Lists, from_lists, lists
+from fewfire.events import Events, Lists, lists
 
 
 def currents(events: Events, weight: Tensor, lengths: Tensor | None) -> Tensor:
@@ -20,8 +21,7 @@ def currents(events: Events, weight: Tensor, lengths: Tensor | None) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    with torch.autocast(a.device.type, enabled=False):  # A backward pass may be called under autocast.
-        return a @ b
+    return torch.mm(a, b, out=a.new_empty(a.shape[0], b.shape[1]))  # With `out`, autocast leaves it alone.
 
 
 def check_first_order() -> None:
@@ -37,10 +37,10 @@ class _Currents(torch.autograd.Function):
         ctx: Any, values: Tensor, weight: Tensor, offsets: Tensor, indices: Tensor, shape: torch.Size
     ) -> Tensor:
         ctx.save_for_backward(values, weight, offsets, indices)
-        ctx.shape, ctx.dense = shape, tuning.dense_is_faster(len(indices), shape.numel())
-        if ctx.dense:
-            return matmul(from_lists(offsets, indices, values, shape).to_dense(), weight)
-        return _sum_rows(Lists(offsets, indices, values), weight).view(*shape[:2], weight.shape[1])
+        entries = Lists(offsets, indices, values)
+        ctx.dense = tuning.dense_is_faster(indices.numel(), shape.numel())
+        sums = matmul(_dense(entries, shape[2]), weight) if ctx.dense else _sum_rows(entries, weight)
+        return sums.view(*shape[:2], weight.shape[1])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -50,27 +50,42 @@ class _Currents(torch.autograd.Function):
         grad_values = grad_weight = None
         if ctx.needs_input_grad[0]:
             if ctx.dense:
-                grad_values = matmul(grad, weight.T)[entries.rows(), indices]
+                grad_values = values.new_empty(values.shape)
+                _exchange(matmul(grad, weight.T), entries._replace(values=grad_values), gather=True)
             else:
                 grad_values = _dot_rows(entries, weight, grad)
         if ctx.needs_input_grad[1]:
             if ctx.dense:
-                grad_weight = matmul(from_lists(*entries, ctx.shape).to_dense().flatten(0, 1).T, grad)
+                grad_weight = matmul(_dense(entries, weight.shape[0]).T, grad)
             else:
-                grad_weight = weight_gradient(entries.rows(), indices, values, grad, len(weight))
+                grad_weight = weight_gradient(entries, grad, weight.shape[0])
         return grad_values, grad_weight, None, None, None
 
 
-def weight_gradient(rows: Tensor, indices: Tensor, values: Tensor, grad: Tensor, sources: int) -> Tensor:
-    """dW[index] += value grad[row], over the entries that are not zero.
+def weight_gradient(entries: Lists, grad: Tensor, sources: int, lengths: Tensor | None = None) -> Tensor:
+    """dW[index] += value grad[row], over the entries that are not zero. `lengths` marks a recurrent weight.
 
     Sorting the entries by source turns this into the forward product. Atomic additions would spare the
     sort, but add in a different order each time.
     """
     narrow = torch.int16 if sources < 2**15 else torch.int32  # A radix sort takes a pass for each byte.
-    keys, order = indices.to(narrow).masked_fill(values == 0, sources).sort(stable=True)
+    keys, rows = (entries.indices.new_empty(entries.indices.shape, dtype=t) for t in (narrow, torch.int64))
+    arguments = keys, rows, *entries, lengths, 0 if lengths is None else lengths.numel(), sources
+    device.launch(entry_kernels.sort_keys, grad.shape[:1], *arguments, TILE=tuning.WARP_TILE, num_warps=1)
+    keys, order = keys.sort(stable=True)
     offsets = torch.searchsorted(keys, torch.arange(sources + 1, dtype=narrow, device=keys.device))
-    return _sum_rows(Lists(offsets, rows[order], values[order]), grad)
+    return _sum_rows(Lists(offsets, rows.index_select(0, order), entries.values.index_select(0, order)), grad)
+
+
+def _dense(entries: Lists, width: int) -> Tensor:
+    dense = entries.values.new_zeros(entries.offsets.numel() - 1, width)
+    _exchange(dense, entries, gather=False)
+    return dense
+
+
+def _exchange(dense: Tensor, entries: Lists, gather: bool) -> None:
+    sizes = {"GATHER": gather, "TILE": tuning.WARP_TILE, "num_warps": 1}
+    device.launch(entry_kernels.exchange, dense.shape[:1], dense, *entries, dense.shape[1], **sizes)
 
 
 def _sum_rows(entries: Lists, matrix: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from fewfire.engine.call import Cap
 from fewfire.engine.gpu import codegen, device, products, tuning
-from fewfire.engine.gpu.kernels import rows as row_kernels
 from fewfire.engine.gpu.kernels.backward import backward_loop
+from fewfire.engine.gpu.kernels.entries import pack
 from fewfire.engine.gpu.kernels.forward import forward_loop
 from fewfire.engine.tracing import Program
-from fewfire.events import Lists, offsets_of
+from fewfire.events import Lists
 
 
 class Plan(NamedTuple):
@@ -73,12 +73,10 @@ class Scan(torch.autograd.Function):
 
         # A list's length is not known beforehand, so each gets room for all its neurons until it is packed.
         counts = roomy_indices = roomy_values = None
+        parts = steps * batch * loop.segments
         if program.emits:
-            counts = currents.new_zeros(steps * batch * loop.segments, dtype=torch.int32)
-            roomy_indices, roomy_values = (
-                new(len(counts), loop.span, dtype=torch.int32),
-                new(len(counts), loop.span),
-            )
+            counts = currents.new_zeros(1 + parts, dtype=torch.int64)
+            roomy_indices, roomy_values = new(parts, loop.span, dtype=torch.int32), new(parts, loop.span)
         last = sent_indices = sent_values = None
         if weight is not None:
             last = new(batch, units).zero_() if emitted is None else new(batch, units).copy_(emitted)
@@ -102,21 +100,22 @@ class Scan(torch.autograd.Function):
             **plan.sizes(params),
         )
 
+        state = states[0].clone()
         segments = offsets = indices = values = None
         if counts is not None:
-            segments = offsets_of(counts)
+            segments = counts.cumsum(0)
             total = int(segments[-1])  # The one wait for the device.
             indices, values = new(total, dtype=torch.int32), new(total)
             arguments = segments, roomy_indices, roomy_values, indices, values
             sizes = {"SPAN": loop.span, "TILE": tuning.WARP_TILE}
-            device.launch(row_kernels.pack, (len(counts),), *arguments, **sizes, num_warps=1)
-            offsets = segments[:: loop.segments].contiguous()
+            device.launch(pack, (parts,), *arguments, **sizes, num_warps=1)
+            offsets = segments if loop.segments == 1 else segments[:: loop.segments].contiguous()
 
         ctx.plan, ctx.shape = plan, currents.shape
         ctx.set_materialize_grads(False)
         fed_back = None if weight is None else values
         ctx.save_for_backward(params, weight, emitted, lengths, saved, flags, segments, indices, fed_back)
-        return states[0].clone(), outputs, last, values, indices, offsets, dropped
+        return state, outputs, last, values, indices, offsets, dropped
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
@@ -156,20 +155,20 @@ class Scan(torch.autograd.Function):
             COLUMNS=tuning.WARP_TILE,
             **plan.sizes(params),
         )
-        carried = carried[0]
 
         grad_params = grad_weight = grad_emitted = None
         if program.learned:
-            shares = dict(zip(program.learned, carried[program.states :].sum(1), strict=True))
+            shares = dict(zip(program.learned, carried[0, program.states :].sum(1), strict=True))
             unused = zeros(units)
             grad_params = torch.stack([shares.get(number, unused) for number in range(len(params))])
-        first = grad_recurrent[:1].sum(0)  # Zeros if there are no steps.
         if ctx.needs_input_grad[4]:
-            rows = Lists(segments, indices, values).rows() + batch  # Events act on the next step, if any.
-            values = values.where(rows // max(batch, 1) < lengths[rows % max(batch, 1)], 0)
-            grad_weight = products.weight_gradient(rows, indices, values, grad_recurrent.flatten(0, 1), units)
-            if emitted is not None:
+            fed_back = Lists(segments, indices, values)
+            grad_weight = products.weight_gradient(fed_back, grad_recurrent.flatten(0, 1), units, lengths)
+        if emitted is not None:
+            first = grad_recurrent[:1].sum(0)  # Zeros if there are no steps.
+            if grad_weight is not None:
                 grad_weight += products.matmul(emitted.T, first)
-        if ctx.needs_input_grad[5]:
-            grad_emitted = products.matmul(first, weight.T).where(lengths[:, None] > 0, grad_last)
-        return None, grad_currents, carried[: program.states], grad_params, grad_weight, grad_emitted
+            if ctx.needs_input_grad[5]:
+                grad_emitted = products.matmul(first, weight.T).where(lengths[:, None] > 0, grad_last)
+        grad_start = carried[0, : program.states] if ctx.needs_input_grad[2] else None
+        return None, grad_currents, grad_start, grad_params, grad_weight, grad_emitted

@@ -47,7 +47,7 @@ def forward_loop(
     saved,  # [T, B, SAVED, N]
     flags,  # [T, B, FLAGS, N]
     # If the cell emits:
-    counts,  # [T, B, segments]
+    counts,  # [1 + T * B * segments]: a zero first, so that their running sums are offsets
     indices,  # [T, B, segments, SPAN]
     values,
     # If the layer is recurrent:
@@ -154,7 +154,7 @@ def forward_loop(
                     tl.store(emitted + own + units, value, mask & ending)
 
         if counts is not None:
-            tl.store(counts + part, count)
+            tl.store(counts + 1 + part, count)
         received = sent
         t += 1
         tl.debug_barrier()  # The next step reads the half that this one wrote, and overwrites the other.

@@ -92,17 +92,3 @@ def dot_rows(
         found = dots(matrix, sources, entries < end, vectors + row * WIDTH, start < end, WIDTH, TILE)
         tl.store(results + entries, found, entries < end)
         start += DEPTH
-
-
-@triton.jit
-def pack(offsets, roomy_indices, roomy_values, indices, values, SPAN: tl.constexpr, TILE: tl.constexpr):
-    """Moves lists that lie SPAN apart next to each other. One program for each."""
-    row = tl.program_id(0).to(tl.int64)
-    start, end = tl.load(offsets + row), tl.load(offsets + row + 1)
-    shift = row * SPAN - start
-    while start < end:
-        entries = start + tl.arange(0, TILE)
-        mask = entries < end
-        tl.store(indices + entries, tl.load(roomy_indices + shift + entries, mask), mask)
-        tl.store(values + entries, tl.load(roomy_values + shift + entries, mask), mask)
-        start += TILE
