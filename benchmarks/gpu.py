@@ -167,7 +167,7 @@ def timed(steps, device):
     if device == "cpu":
         return measure(steps, rounds=1, seconds=0)
     waiting = {name: lambda step=step: (step(), torch.cuda.synchronize()) for name, step in steps.items()}
-    return measure(waiting, seconds=0.5)
+    return measure(waiting, seconds=0.25)
 
 
 def time_workload(workload, peers, device):
@@ -235,7 +235,7 @@ def main():
     print(results["machine"])
 
     if "check" in args.only:
-        results |= check(args.cases or BY_NAME, shapes, workloads, device, 1 if args.rehearse else args.jobs)
+        results |= check(args.cases or BY_NAME, shapes, workloads, device, args.jobs)
     torch.set_float32_matmul_precision("high" if args.tf32 else "highest")
     if not results.get("failures"):  # A time for a wrong result is worth nothing.
         if "time" in args.only:
