@@ -54,13 +54,16 @@ def test_python_does_no_work_for_each_step():
     model = ff.nn.Sequential(ff.nn.LIF(8, 16, recurrent=True, dropout=0.1), ff.nn.Readout(16, 2))
 
     def python_calls(steps):
+        torch.manual_seed(0)
         x = ff.Events.from_dense(torch.rand(steps, 1, 8) < 0.3)
         with cProfile.Profile() as profile:
             model(x)[0].sum().backward()
         return pstats.Stats(profile).total_calls
 
     python_calls(10)
-    assert python_calls(1000) < python_calls(10) + 100
+    first_few, few, first_many, many = map(python_calls, (11, 11, 1000, 1000))
+    assert first_many < first_few + 100 and many < few + 100
+    assert few < first_few  # Calls of one shape share their layout.
 
 
 def test_denormals_are_flushed_in_kernels_and_nowhere_else():

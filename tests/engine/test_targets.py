@@ -8,7 +8,17 @@ from torch.utils._pytree import tree_leaves
 
 import fewfire as ff
 from fewfire.engine import tracing
-from fewfire.engine.cpu import bounds, jobs, library, machine, threads
+from fewfire.engine.cpu import (
+    backward_layout,
+    bounds,
+    dropout,
+    forward_layout,
+    layout,
+    library,
+    machine,
+    operands,
+    threads,
+)
 from fewfire.engine.cpu.workspace import Workspace
 from tests.nn.cases import BY_NAME
 from tests.nn.trial import Trial
@@ -16,6 +26,17 @@ from tests.nn.trial import Trial
 each_case = pytest.mark.parametrize("case", BY_NAME.values(), ids=BY_NAME)
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="runs x86 code")
 SSE2 = machine.Target(machine.host().triple, "x86-64", "")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_layouts():
+    """They are cached, and depend on what these tests replace."""
+    caches = forward_layout.forward_layout, backward_layout.backward_layout, dropout._layout
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
 
 
 class Wide(machine.Target):
@@ -70,10 +91,11 @@ def test_no_kernel_leaves_its_buffers_or_reads_poisoned_scratch(case, checked, m
 @pytest.mark.parametrize("density", [0.0, 0.3, 1.0])
 @pytest.mark.parametrize("layer", [ff.nn.LIF, ff.nn.DeltaGRU])
 def test_packed_weights_and_many_blocks_stay_in_bounds(layer, density, checked, many_threads, monkeypatch):
-    for module in ("forward", "backward"):
-        monkeypatch.setattr(f"fewfire.engine.cpu.{module}.BLOCK_ROWS", 90)
-    for module in ("forward", "workspace"):
-        monkeypatch.setattr(f"fewfire.engine.cpu.{module}.CACHE_FLOATS", 100)
+    monkeypatch.setattr(forward_layout, "BLOCK_ROWS", 16)
+    monkeypatch.setattr(forward_layout, "CHUNK_ENTRIES", 1)
+    monkeypatch.setattr(backward_layout, "BLOCK_ROWS", 50)
+    monkeypatch.setattr(operands, "CACHE_FLOATS", 100)
+    monkeypatch.setattr(operands, "LAUNCH_FLOATS", 12_000)
     options = {"recurrent": True} if layer is ff.nn.LIF else {}
     model = ff.nn.Sequential(layer(9, 67, **options), layer(67, 70, **options), ff.nn.Readout(70, 3))
     x, lengths = (torch.rand(7, 41, 9) < density).float(), torch.randint(8, (41,))
@@ -86,9 +108,14 @@ def test_packed_weights_and_many_blocks_stay_in_bounds(layer, density, checked, 
 
 
 def test_the_bounds_check_notices_a_stray_read(checked):
-    larger = torch.zeros(4, 64)
-    with Workspace() as space, pytest.raises(AssertionError, match="outside its buffers"):
-        space.pack(space.own(larger[:3]), False, jobs.Table(space.scratch(256), 64, 64, 4, 64))
+    larger, scratch = torch.zeros(4, 64), layout.Scratch()
+    copies = operands.Copies("copy", scratch)
+    copies.pack(next(layout.arguments()), False, operands.in_rows(scratch, 4, 64))
+    launch = copies.finish()
+    with Workspace(scratch) as space:
+        with pytest.raises(AssertionError, match="outside its buffers"):
+            space.launch(launch, [space.address(larger[:3], (3, 64))])
+        space.launch(launch, [space.address(larger, (4, 64))])
 
 
 def test_the_thread_count_changes_no_bit():

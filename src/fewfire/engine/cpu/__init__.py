@@ -1,18 +1,15 @@
 """The CPU backend: one shared time loop, with each cell compiled into it. docs/engine.md explains it."""
 
-import array
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fewfire.cells import Cell, Currents, Emission, Step
-from fewfire.engine import noise
 from fewfire.engine.call import Call
-from fewfire.engine.cpu import jobs, threads
+from fewfire.engine.cpu.dropout import dropout_scale
 from fewfire.engine.cpu.function import run
-from fewfire.engine.cpu.workspace import Workspace
-from fewfire.events import Events, lists
+from fewfire.events import Events
 
 __all__ = ["dropout_scale", "prepare_dense", "run"]
 
@@ -36,20 +33,3 @@ def prepare_dense(inputs: Tensor) -> Events | Tensor:
     events = run(Call(_LISTER, {}, inputs, {})).events
     assert events is not None
     return events
-
-
-def dropout_scale(x: Events | Tensor, p: float, seed: Tensor, step: Tensor) -> Tensor:
-    steps, batch, units = x.shape
-    with Workspace() as space:
-        shape, target = x.shape, jobs.Lists()
-        if isinstance(x, Events):
-            shape, target = lists(x).values.shape, space.lists(lists(x), steps * batch, units).lists
-        scale = space.empty(*shape)
-        target.values = space.own(scale)
-        job = jobs.Dropout(
-            threads.workers(16 * scale.numel(), steps * batch), steps * batch, batch, units, target
-        )
-        job.seed, job.step = (space.address(tensor, (batch,), torch.int64) for tensor in (seed, step))
-        job.least_key, job.kept = round(p * noise.KEYS), space.share(array.array("f", [1 / (1 - p)]))
-        space.launch("dropout_scale", job)
-    return scale

@@ -1,20 +1,15 @@
-"""The forward pass. Python steps through blocks of a few thousand rows, so Ctrl-C is never kept waiting."""
+"""The forward pass of one call: its results' memory, and the launches that fill it."""
 
-import array
-import ctypes
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fewfire.engine.cpu import jobs, threads
-from fewfire.engine.cpu.plan import Plan
-from fewfire.engine.cpu.workspace import CACHE_FLOATS, Workspace, padded_stride, round_up
-from fewfire.engine.tracing import Slot
+from fewfire.engine.call import Cap
+from fewfire.engine.cpu.forward_layout import ForwardLayout, Given, forward_layout
+from fewfire.engine.cpu.operands import Shape, entry_limit
+from fewfire.engine.cpu.workspace import Workspace, damage
 from fewfire.events import Lists
-
-BLOCK_ROWS = 1024  # For each thread: enough for a tile of weights to be reused once it is in cache.
-_BLOCK_FLOATS = 1 << 20  # For each thread, unless that would be under 128 rows.
 
 
 class Forward(NamedTuple):
@@ -27,8 +22,9 @@ class Forward(NamedTuple):
 
 
 def forward(
-    space: Workspace,
-    plan: Plan,
+    shape: Shape,
+    scalars: list[float],
+    cap: Cap | None,
     inputs: Lists | Tensor,
     lengths: Tensor | None,
     input_weight: Tensor | None,
@@ -37,130 +33,73 @@ def forward(
     state: list[Tensor],
     params: list[Tensor],
 ) -> Forward:
-    program = plan.program
-    steps, batch, units, width = plan.steps, plan.batch, plan.units, plan.width
-    block_steps = plan.block_steps(
-        min(BLOCK_ROWS, max(_BLOCK_FLOATS // width, 128)) * torch.get_num_threads()
-    )
-    block_rows, span = block_steps * batch, space.span(steps, batch, lengths)
-
-    saved = space.empty(plan.saved_bytes(), dtype=torch.uint8)
-    streams = plan.shared_streams(space, saved, params)
-    state = [tensor.clone(memory_format=torch.contiguous_format) for tensor in state]
-    for number, tensor in enumerate(state):
-        streams[Slot("state", number)] = space.address(tensor, (batch, units)), 4 * units
-    outputs = [_dense_output(space, plan, zero=lengths is not None) for _ in range(program.outputs)]
-    for number, tensor in enumerate(outputs):
-        streams[Slot("output", number)] = space.own(tensor), 4 * units
-    cell = space.cell_call(
-        plan.functions.forward, plan.functions.forward_streams, streams, plan.scalars, units
-    )
-
-    workers = threads.workers(16 * block_rows * width, batch)
-    job = jobs.ForwardSteps(workers, span, cell)
-    # Taking tiles in turn for many samples pays once the recurrent weights outgrow the cache.
-    job.group = (
-        min(-(-batch // workers), 32) if recurrent_weight is not None and units * width > CACHE_FLOATS else 1
-    )
-    job.rows_stride = padded_stride(width)
-    job.rows = space.scratch(workers * (job.group + 2) * job.rows_stride)
-    collector = _Collector(space, job, plan, block_rows)
-    if recurrent_weight is not None:
-        emitted = (
-            recurrent_weight.new_zeros(batch, units) if emitted is None else emitted.contiguous().clone()
-        )
-        job.emitted = space.address(emitted, (batch, units))
-        job.weight = space.table(recurrent_weight, units, width, tiled=job.group >= 8 and plan.rows >= 256)
-        job.active_stride = round_up(units + 8, 16) | 16
-        entries = batch * job.active_stride
-        job.active = jobs.Lists(space.scratch(16 * batch), space.scratch(entries), space.scratch(entries))
-    dropped = None
-    if plan.cap is not None:
-        dropped = torch.zeros(batch, 2, dtype=torch.int64, device="cpu")
-        job.cap, job.dropped, job.keys = (
-            plan.cap.limit,
-            space.own(dropped),
-            space.scratch(2 * workers * units),
-        )
-        job.seed, job.step = (space.address(tensor, (batch,), torch.int64) for tensor in plan.cap[1:])
-
-    sums = None
-    if isinstance(inputs, Tensor):
-        currents = space.address(inputs, (steps, batch, width))
-        job.currents = jobs.Table(currents, width, jobs.TILE, block_rows, width)
-    else:
-        assert input_weight is not None
-        checked = space.lists(inputs, plan.rows, plan.sources)
-        workers = threads.workers(
-            (checked.entries * block_steps // max(steps, 1) + block_rows) * width, width
-        )
-        job.currents = space.block(block_rows, width)
-        weight = space.table(input_weight, plan.sources, width, tiled=checked.entries >= 4 * plan.sources)
-        scratch = space.worker_lists(checked, block_rows, workers)
-        sums = jobs.InputSums(workers, span, checked.lists, weight, job.currents, scratch)
-
-    for start in range(0, steps if batch else 0, block_steps):
-        job.span.start, job.span.stop = start, min(start + block_steps, steps)
-        if sums is None:
-            job.currents.data = currents + 4 * start * batch * width
+    program, steps, batch, sources, units, recurrent, input_transposed, recurrent_transposed = shape
+    width, entries = program.gates * units, inputs.indices.numel() if isinstance(inputs, Lists) else 0
+    layout = forward_layout(shape, len(params), entry_limit(entries), torch.get_num_threads())
+    with Workspace(layout.scratch) as space:
+        if isinstance(inputs, Lists):
+            given_inputs = space.lists(inputs, steps * batch)
         else:
-            sums.span = job.span
-            space.launch("input_sums", sums)
-        space.launch("forward_steps", job)
-        collector.collect()
-    return Forward(collector.finish(), outputs, state, emitted, dropped, saved)
+            given_inputs = 0, 0, space.address(inputs, (steps, batch, width)), 0
+        saved, dropped, given_cap = space.empty((layout.saved_bytes,), torch.uint8), None, [0, 0, 0, 0]
+        if cap is not None:
+            dropped = space.empty((batch, 2), torch.int64).zero_()
+            counters = [space.address(tensor, (batch,), torch.int64) for tensor in cap[1:]]
+            given_cap = [cap.limit, *counters, dropped.data_ptr()]
+        numbers = [
+            *Given(
+                *given_inputs,
+                space.weight(input_weight, sources, width, input_transposed),
+                space.weight(recurrent_weight, units, width, recurrent_transposed),
+                space.address(lengths, (batch,), torch.int64),
+                space.floats(scalars),
+                saved.data_ptr(),
+                *given_cap,
+            )
+        ]
+        numbers += [space.address(param, (units,)) for param in params]
+        outputs = [space.empty((steps, batch, units)) for _ in range(program.outputs)]
+        numbers += [(output if lengths is None else output.zero_()).data_ptr() for output in outputs]
+        carried = []
+        for start in [*state, emitted] if recurrent else state:
+            carried.append(space.empty((batch, units)))
+            numbers += carried[-1].data_ptr(), *space.rows(start, batch, units)
+
+        if space.launch(layout.prepare, numbers):
+            raise damage((inputs, sources))
+        events = _run(space, layout, numbers, steps * batch)
+    return Forward(events, outputs, carried[: len(state)], carried[-1] if recurrent else None, dropped, saved)
 
 
-def _dense_output(space: Workspace, plan: Plan, zero: bool) -> Tensor:
-    output = space.empty(plan.steps, plan.batch, plan.units)
-    return output.zero_() if zero else output
-
-
-class _Collector:
-    """Gathers each block's lists into one set, whose size is known only at the end."""
-
-    def __init__(self, space: Workspace, job: jobs.ForwardSteps, plan: Plan, block_rows: int) -> None:
-        self.space, self.job, self.plan = space, job, plan
-        self.totals = array.array("q", [0]) * job.workers
-        job.totals, job.staged.offsets = space.share(self.totals), space.scratch(2 * block_rows)
-        if plan.program.emits:
-            job.staged.indices = space.scratch(block_rows * plan.units + 16 * job.workers, sparse=True)
-            job.staged.values = space.scratch(block_rows * plan.units + 16 * job.workers, sparse=True)
-            self.offsets = space.empty(plan.rows + 1, dtype=torch.int64)
-            job.events.offsets = space.own(self.offsets)
-            ctypes.c_int64.from_address(self.offsets.data_ptr()).value = 0
-        self.room: list[Tensor] = []
-        self.used = 0
-
-    def collect(self) -> None:
-        if not self.plan.program.emits:
-            return
-        span = self.job.span
-        first, last = span.start * span.batch, span.stop * span.batch
-        needed = self.used + sum(self.totals)
-        if not self.room or needed > self.room[0].numel():
-            # The steps to come are expected to be a little busier than this block's.
-            expected = (needed - self.used) * (self.plan.rows - last) * 5 // (4 * (last - first))
-            self._resize(needed + (max(expected, needed // 2) if last < self.plan.rows else 0))
-        self.space.launch("collect_lists", self.job)
-        self.used = needed
-
-    def _resize(self, entries: int) -> None:
-        old, self.room = (
-            self.room,
-            [self.space.empty(entries, dtype=dtype) for dtype in (torch.int32, torch.float32)],
-        )
-        for source, target in zip(old, self.room, strict=False):
-            target[: self.used] = source[: self.used]
-            self.space.release(source)
-        self.job.events.indices, self.job.events.values = map(self.space.own, self.room)
-
-    def finish(self) -> Lists | None:
-        if not self.plan.program.emits:
-            return None
-        if not self.room or self.room[0].numel() > 2 * self.used:
-            self._resize(self.used)
-        if self.room[0].numel() == self.used:
-            return Lists(self.offsets, *self.room)
+def _run(space: Workspace, layout: ForwardLayout, numbers: list[int], rows: int) -> Lists | None:
+    """Gathers each launch's lists into one set, whose size is known only at the end."""
+    offsets = space.empty((rows + 1,), torch.int64) if layout.collect else None
+    room: list[Tensor] = []
+    used = 0
+    for first in range(0, layout.blocks, layout.launch_blocks):
+        last = min(first + layout.launch_blocks, layout.blocks)
+        needed = used + space.launch(layout.steps, numbers, first, last)
+        if offsets is None:
+            continue
+        if not room or needed > room[0].numel():
+            # The steps to come are expected to be a little busier than these.
+            expected = (needed - used) * (layout.blocks - last) * 5 // (4 * (last - first))
+            room = _resized(space, room, used, needed + (expected and max(expected, needed // 2)))
+        lists = [tensor.data_ptr() for tensor in (offsets, *room)]
+        space.launch(layout.collect, [*lists, used, first, last])
+        used = needed
+    if offsets is None:
+        return None
+    if room[0].numel() > 2 * used:
+        room = _resized(space, room, used, used)
+    if room[0].numel() > used:
         # Through NumPy, the storage ends where the entries do, so that saving them writes no stale bytes.
-        return Lists(self.offsets, *(torch.from_numpy(tensor.numpy()[: self.used]) for tensor in self.room))
+        room = [torch.from_numpy(tensor.numpy()[:used]) for tensor in room]
+    return Lists(offsets, *room)
+
+
+def _resized(space: Workspace, old: list[Tensor], used: int, entries: int) -> list[Tensor]:
+    room = [space.empty((entries,), torch.int32), space.empty((entries,))]
+    for source, target in zip(old, room, strict=False):
+        target[:used] = source[:used]
+    return room

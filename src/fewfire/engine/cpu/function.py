@@ -1,56 +1,86 @@
 """Joins the two passes to autograd."""
 
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fewfire.engine import tracing
-from fewfire.engine.call import Call, Result
-from fewfire.engine.cpu import library
-from fewfire.engine.cpu.backward import Backward, Incoming, Needed, Saved
+from fewfire.engine.call import Call, Cap, Result
+from fewfire.engine.cpu.backward import Incoming, Saved, backward
+from fewfire.engine.cpu.backward_layout import Needed
 from fewfire.engine.cpu.forward import forward
-from fewfire.engine.cpu.plan import Plan
-from fewfire.engine.cpu.workspace import Workspace
+from fewfire.engine.cpu.operands import Shape
 from fewfire.events import Events, Lists, lists
 
 
+class _Settings(NamedTuple):
+    """The arguments that take no gradient."""
+
+    shape: Shape
+    scalars: list[float]
+    cap: Cap | None
+    offsets: Tensor | None
+    indices: Tensor | None
+    lengths: Tensor | None
+
+
 def run(call: Call) -> Result:
-    signature, scalars, params = tracing.split_constants(call.constants)
-    steps, batch, sources = call.inputs.shape
-    if isinstance(call.inputs, Events):
-        offsets, indices, values = lists(call.inputs)
+    cell, constants, inputs, state, input_weight, recurrent_weight, emitted, lengths, cap = call
+    signature, scalars, params = tracing.split_constants(constants)
+    steps, batch, sources = inputs.shape
+    if isinstance(inputs, Events):
+        offsets, indices, values = lists(inputs)
     else:
-        offsets, indices, values, sources = None, None, call.inputs, 0
-    state = [call.state[name] for name in call.cell.state]
-    tensors = (values, call.input_weight, call.recurrent_weight, call.emitted, *state, *params)
+        offsets, indices, values, sources = None, None, inputs, 0
+    tensors = [
+        values,
+        input_weight,
+        recurrent_weight,
+        emitted,
+        *[state[name] for name in cell.state],
+        *params,
+    ]
     differentiable = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    program = tracing.program(call.cell, signature, call.recurrent_weight is not None, differentiable)
-    if call.recurrent_weight is not None and not program.emits:
+    recurrent, units = recurrent_weight is not None, call.units
+    program = tracing.program(cell, signature, recurrent, differentiable)
+    if recurrent and not program.emits:
         raise ValueError("expected the cell of a recurrent layer to emit events")
-    plan = Plan(program, library.cell(program), scalars, steps, batch, sources, call.units, call.cap)
-    apply: Any = _Layer.apply if differentiable else functools.partial(_Layer.forward, None)
-    results = apply(plan, offsets, indices, call.lengths, *tensors)
-    events = Events(Lists(*results[:3]), torch.Size((steps, batch, plan.units))) if program.emits else None
-    emitted, dropped, *rest = results[3:]
-    outputs, state = rest[: program.outputs], rest[program.outputs :]
-    return Result(events, tuple(outputs), dict(zip(call.cell.state, state, strict=True)), emitted, dropped)
+    shape = Shape(
+        program,
+        steps,
+        batch,
+        sources,
+        units,
+        recurrent,
+        _transposed(input_weight),
+        _transposed(recurrent_weight),
+    )
+    settings = _Settings(shape, scalars, cap, offsets, indices, lengths)
+    results = _Layer.apply(settings, *tensors) if differentiable else _Layer.forward(None, settings, *tensors)
+    events = Events(Lists(*results[:3]), torch.Size((steps, batch, units))) if program.emits else None
+    first_state = 5 + program.outputs
+    state = dict(zip(cell.state, results[first_state:], strict=True))
+    return Result(events, results[5:first_state], state, *results[3:5])
+
+
+def _transposed(weight: Tensor | None) -> bool:
+    return weight is not None and not weight.is_contiguous() and weight.stride(0) == 1
 
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *tensors: Any) -> tuple[Tensor | None, ...]:
-        offsets, indices, lengths, values, input_weight, recurrent_weight, emitted, *rest = tensors
-        state, params = rest[: plan.program.states], rest[plan.program.states :]
-        inputs = values if offsets is None else Lists(offsets, indices, values)
-        with Workspace() as space:
-            result = forward(
-                space, plan, inputs, lengths, input_weight, recurrent_weight, emitted, state, params
-            )
+    def forward(ctx: Any, settings: _Settings, *tensors: Any) -> tuple[Any, ...]:
+        shape, scalars, cap, offsets, indices, lengths = settings
+        values, input_weight, recurrent_weight, emitted, *rest = tensors
+        state, params = rest[: shape.program.states], rest[shape.program.states :]
+        inputs = values if offsets is None or indices is None else Lists(offsets, indices, values)
+        result = forward(
+            shape, scalars, cap, inputs, lengths, input_weight, recurrent_weight, emitted, state, params
+        )
         events = result.events or (None, None, None)
         if ctx is not None:
-            ctx.plan = plan
+            ctx.settings = shape, scalars, result.saved.numel()
             ctx.set_materialize_grads(False)
             listed = (None, None, None) if offsets is None else inputs
             weights = input_weight, recurrent_weight
@@ -63,10 +93,11 @@ class _Layer(torch.autograd.Function):
             raise NotImplementedError(
                 'for create_graph=True, run the model under fewfire.backend("reference")'
             )
-        tensors, outputs = ctx.saved_tensors, ctx.plan.program.outputs
+        tensors, (shape, scalars, saved_bytes) = ctx.saved_tensors, ctx.settings
         inputs, events = (None if part[0] is None else Lists(*part) for part in (tensors[:3], tensors[3:6]))
         saved = Saved(inputs, events, *tensors[6:11], list(tensors[11:]))  # type: ignore[call-arg]
-        incoming = Incoming(gradients[2], gradients[3], gradients[5 : 5 + outputs], gradients[5 + outputs :])
-        with Workspace() as space:
-            found = Backward(space, ctx.plan, saved, incoming, Needed(*ctx.needs_input_grad[4:8])).run()
-        return (None, None, None, None, *found)
+        first_state = 5 + shape.program.outputs
+        incoming = Incoming(gradients[2], gradients[3], gradients[5:first_state], gradients[first_state:])
+        return None, *backward(
+            shape, scalars, saved_bytes, saved, incoming, Needed(*ctx.needs_input_grad[1:5])
+        )

@@ -1,20 +1,20 @@
 """The arguments of each kernel, as C structures. Kernels read the same classes, field by field.
 
-Strides count elements. A row is one step of one sample, numbered `step * batch + sample`.
+Every field is one 64-bit word. Strides count elements. A row is one step of one sample, numbered `step * batch + sample`.
 """
 
 import ctypes
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 TILE = 64  # Columns whose sums fit in registers, and whose weights fit in one core's cache.
-DOT_LISTS = 64  # Lists whose dot products are taken together.
-QUAD_WORDS = 8  # Four indices, their list, and the place of their results.
+SYMBOL_SHIFT = 52  # Above this bit, a word of a template names the number to add to it. See `layout`.
 
 if TYPE_CHECKING:
     Floats = Any
     Ints = Any
     Longs = Any
     Function = Any
+    Array = list
 else:
 
     class Floats(ctypes.c_void_p): ...
@@ -24,6 +24,12 @@ else:
     class Longs(ctypes.c_void_p): ...
 
     class Function(ctypes.c_void_p): ...
+
+    class Array(ctypes.c_void_p):
+        """`Array[X]` points at structures of type X."""
+
+        def __class_getitem__(cls, item):
+            return type("Array", (cls,), {"item": item})
 
 
 def structure(cls: Any) -> Any:
@@ -35,6 +41,38 @@ def structure(cls: Any) -> Any:
 
 
 @structure
+class Task(ctypes.Structure):
+    """`kernel(job, round, part, parts, worker)`, once in each round."""
+
+    kernel: Function
+    job: Function
+    part: int
+    parts: int
+
+
+@structure
+class Queue(ctypes.Structure):
+    """The tasks of one launch. Consumers read what all other tasks wrote in the same round."""
+
+    tasks: Array[Task]
+    count: int
+    first_consumer: int
+    last_consumer: int
+    lead: int  # The rounds by which the others may be ahead of the consumers: one less than their buffers.
+    first_round: int
+    last_round: int
+    counters: Longs  # A cache line apart: the tasks taken, then the rounds that each has finished.
+    pause: Function  # Lets another thread have the core.
+
+
+@structure
+class Relocation(ctypes.Structure):
+    template: Longs
+    words: int
+    target: Longs
+
+
+@structure
 class Table(ctypes.Structure):
     """A matrix whose [row, tile * TILE + c] is at `row * row_stride + tile * tile_stride + c`."""
 
@@ -43,6 +81,9 @@ class Table(ctypes.Structure):
     tile_stride: int
     rows: int
     width: int
+    prefetch: int  # 1 for weights that outgrow the cache.
+    buffers: int  # So many such matrices lie one after another.
+    buffer_stride: int
 
 
 @structure
@@ -53,35 +94,36 @@ class Lists(ctypes.Structure):
 
 
 @structure
-class Scratch(ctypes.Structure):
-    """Room for each worker to hold lists of its own."""
+class Room(ctypes.Structure):
+    """Space for several sets of lists: one for each worker, say."""
 
     lists: Lists
-    rows: int  # Offsets for each worker.
-    entries: int
+    offsets_stride: int
+    entries_stride: int
 
 
 @structure
-class DotRoom(ctypes.Structure):
-    """Room for each worker to take the dot products of DOT_LISTS lists."""
-
-    strip: int  # The columns to take at a time.
-    ahead: int  # How many rows of the table to prefetch in advance; 0 for none.
-    quads: Ints
-    sums: Floats
-    stride: int  # In quads.
-    starts: Ints
-    starts_stride: int
+class NonzeroRoom(ctypes.Structure):
+    copies: Room
+    marks: Longs  # For each worker, as many bytes as its copies have entries.
 
 
 @structure
 class Span(ctypes.Structure):
-    """The block of steps that a kernel works on."""
-
-    start: int
-    stop: int
+    steps: int
     batch: int
-    lengths: Longs
+    block_steps: int
+    blocks: int
+    lengths: Longs  # Null if every sample takes every step.
+
+
+@structure
+class Carried(ctypes.Structure):
+    """A `[batch, units]` matrix that a time loop updates, and where it starts from; null is zero."""
+
+    target: Floats
+    source: Floats
+    source_stride: int
 
 
 @structure
@@ -94,16 +136,15 @@ class CellCall(ctypes.Structure):
 
 @structure
 class Check(ctypes.Structure):
-    workers: int
     lists: Lists
     rows: int
     entries: int
-    found: Longs  # From each worker: its longest list (-1 for a wrong offset) and largest unsigned index.
+    units: int
+    damaged: Longs  # Set to 1 if the lists are.
 
 
 @structure
 class Pack(ctypes.Structure):
-    workers: int
     source: Floats  # Contiguous.
     transposed: int
     target: Table
@@ -111,31 +152,29 @@ class Pack(ctypes.Structure):
 
 @structure
 class InputSums(ctypes.Structure):
-    workers: int
     span: Span
+    groups: int  # Of samples.
     inputs: Lists
     weight: Table
-    currents: Table  # One row for each of the block's.
-    scratch: Scratch
+    currents: Table  # For a group's samples at a block's steps.
+    room: NonzeroRoom
 
 
 @structure
-class ForwardSteps(ctypes.Structure):
-    workers: int
-    span: Span
-    cell: CellCall
-    currents: Table
-    weight: Table  # Recurrent; null if there is none.
-    group: int  # The samples that take the recurrent product together, a tile at a time.
-    emitted: Floats  # [batch, units], carried between blocks; null if there is no recurrence.
-    rows: Floats  # For each worker: emitted values, listing bits, and a group's recurrent currents.
-    rows_stride: int
-    active: Lists  # Each sample's last non-zeros; `offsets` holds their counts, a cache line apart.
-    active_stride: int
-    staged: Lists  # The block's lists, worker after worker; `offsets` holds each row's count.
-    totals: Longs  # The entries that each worker staged.
-    events: Lists  # Where `collect_lists` puts them.
-    cap: int  # 0 for none.
+class Staging(ctypes.Structure):
+    """Holds a launch's lists until their total is known. Workers take chunks of it as they need them."""
+
+    chunks: Ints  # Each is so many indices, then as many values. Null if the cell emits nothing.
+    chunk_entries: int
+    first_block: int
+    places: Longs  # For each row since that block: where its list starts, and its length.
+    counters: Longs  # A cache line apart: the chunks taken, then each worker's next place and its room there.
+    total: Longs
+
+
+@structure
+class Cap(ctypes.Structure):
+    limit: int  # 0 for none.
     seed: Longs
     step: Longs
     dropped: Longs
@@ -143,58 +182,79 @@ class ForwardSteps(ctypes.Structure):
 
 
 @structure
-class Columns(ctypes.Structure):
-    """For each block and source, the rows at which the source is not zero."""
+class ForwardSteps(ctypes.Structure):
+    sums: InputSums  # With no inputs, its currents are those of all rows.
+    fused: int  # 1 if each task makes its own input sums, in its worker's buffer and not its group's.
+    cell: CellCall
+    carried: Array[Carried]
+    carried_count: int
+    weight: Table  # Recurrent; null if there is none.
+    together: int  # The samples that take the recurrent product together, a tile at a time.
+    emitted: Floats  # [batch, units], among the carried.
+    rows: Floats  # For each worker: emitted values, listing bits, and those samples' recurrent currents.
+    rows_stride: int
+    active: Room  # Each sample's last non-zeros; `offsets` holds their count.
+    staging: Staging
+    cap: Cap
 
-    workers: int
-    span: Span  # All steps.
-    block_steps: int
-    delay: int  # 1 if a step is fed by the lists of the step before.
+
+@structure
+class Collect(ctypes.Structure):
+    span: Span
+    staging: Staging
+    last_block: int
+    collected: int  # The entries of earlier launches.
     events: Lists
-    sources: int
-    columns: Lists  # `offsets` is [blocks, sources + 2]; a block's entries lie where its events do.
-    scratch: Scratch
 
 
 @structure
 class BackwardSteps(ctypes.Structure):
-    workers: int
     span: Span
     cell: CellCall
-    grad_input: Table  # Of the currents: one row for each of the block's.
-    grad_recurrent: Table  # Likewise; often the same memory.
+    carried: Array[Carried]
+    carried_count: int
+    grad_currents: Floats  # [rows, width], if that is a result.
+    grad_input: Table  # Of a block's currents, in tiles. Null if no product needs it.
+    grad_recurrent: Table  # Likewise. Null too if it equals `grad_input`, which then serves both.
+    events: Lists  # The layer's own, if any, with the gradients of their values, if any.
     weight: Table
-    room: DotRoom
-    events: Lists  # The layer's own, with the gradients of their values; null if it emits nothing.
     grad_emitted: Floats  # [batch, units], of the last step's events; may be null.
-    pending: Floats  # [batch * units]: what the recurrence sends back to the lists of the step before.
-    rows: Floats  # For each worker: a dense row of event gradients.
-    rows_stride: int
+    dots: Room  # For each group of samples: what the recurrence sends back to the step before.
+    event_rows: Table  # For each worker: a dense row of event gradients.
+    input_rows: Table  # For each sample, or each worker if there is no recurrence: what the cell last wrote.
+    recurrent_rows: Table
 
 
 @structure
 class WeightGradient(ctypes.Structure):
+    span: Span
+    events: Lists
+    delay: int  # 1 if a step is fed by the lists of the step before.
+    room: NonzeroRoom
+    columns: Room  # For each buffer of `grad_currents` and each source: the rows at which it is not zero.
     grad_currents: Table
-    columns: Lists  # Of this block.
-    grad_weight: Table  # Null if it is not needed.
+    sums: Table  # Of the blocks so far, in tiles.
+    result: Floats
+    transposed: int
 
 
 @structure
-class BackwardProducts(ctypes.Structure):
-    workers: int
+class WeightGradients(ctypes.Structure):
+    products: Array[WeightGradient]
+    count: int
+
+
+@structure
+class InputGradient(ctypes.Structure):
     span: Span
-    tasks: Longs  # The number of tasks taken so far.
-    accumulate: int  # 0 for the block that first writes the weight gradients.
-    input: WeightGradient
-    recurrent: WeightGradient
-    inputs: Lists  # With room for the gradients of their values; null if those are not needed.
+    inputs: Lists  # With room for the gradients of their values.
     weight: Table
-    room: DotRoom
+    grad_currents: Table
+    dots: Room  # For each worker.
 
 
 @structure
 class Dropout(ctypes.Structure):
-    workers: int
     rows: int
     batch: int
     units: int
@@ -205,15 +265,17 @@ class Dropout(ctypes.Structure):
     kept: Floats  # The one value that kept entries get.
 
 
-# Each is called as kernel(job, worker), for every worker of the job.
-KERNELS = (
+# Python calls these, as kernel(job, worker) for every worker.
+ENTRIES = ("relocate", "run_queue")
+TASKS = (
     "check_lists",
     "pack",
     "input_sums",
     "forward_steps",
     "collect_lists",
-    "list_columns",
     "backward_steps",
-    "backward_products",
+    "list_columns",
+    "weight_gradients",
+    "input_gradient",
     "dropout_scale",
 )

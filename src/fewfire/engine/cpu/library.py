@@ -58,6 +58,14 @@ done:
 }}
 """
 
+_TASK = """
+declare void @"{kernel}"(ptr, i64, i64, i64, i64)
+define void @{name}(ptr %job, i64 %round, i64 %part, i64 %parts, i64 %worker) {{
+    call void @"{kernel}"(ptr %job, i64 %round, i64 %part, i64 %parts, i64 %worker)
+    ret void
+}}
+"""
+
 
 class CellFunctions(NamedTuple):
     forward: int
@@ -88,10 +96,12 @@ def kernel_object(target: machine.Target, check: str | None = None) -> bytes:
         declarations, enter, leave = _FLUSH.get(architecture, ("", "", ""))
         sources = [
             _ENTRY.format(name=name, kernel=kernel, declarations=declarations, enter=enter, leave=leave)
+            if name in jobs.ENTRIES
+            else _TASK.format(name=name, kernel=kernel)
             for name, (_, kernel) in modules.items()
         ]
         sources += [source for source, _ in modules.values()]
-        return machine.compile_object(sources, jobs.KERNELS, target, check)
+        return machine.compile_object(sources, modules, target, check)
 
     return cached(repr((_sources_key(), target.key(), check)), build)
 
@@ -111,7 +121,7 @@ _load = functools.cache(machine.Library)
 def _kernels(target: machine.Target, check: str | None) -> dict[str, int]:
     with _lock:
         library = _load(kernel_object(target, check))
-        return {name: library.address(name) for name in jobs.KERNELS}
+        return {name: library.address(name) for name in jobs.ENTRIES + jobs.TASKS}
 
 
 @functools.lru_cache(maxsize=512)

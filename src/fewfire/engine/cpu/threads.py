@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -38,9 +39,19 @@ def workers(work: int, most: int) -> int:
     return max(1, min(torch.get_num_threads(), most, work // _WORK_FOR_A_THREAD))
 
 
-def launch(kernel: int, job: Any) -> None:
-    parallel_for = _parallel_for() if job.workers > 1 else None
+@functools.cache
+def pause() -> int:
+    """The address of the system's function that lets another thread have the core."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.pythonapi.sched_yield  # Any symbol of the process can be found there.
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def launch(kernel: int, workers: int, job: int) -> None:
+    parallel_for = _parallel_for() if workers > 1 else None
     if parallel_for is None:
-        _callback(kernel)(0, job.workers, ctypes.addressof(job))
-    elif parallel_for(0, job.workers, 1, kernel, ctypes.addressof(job)):
+        _callback(kernel)(0, workers, job)
+    elif parallel_for(0, workers, 1, kernel, job):
         raise RuntimeError("torch_parallel_for failed to run a fewfire kernel")

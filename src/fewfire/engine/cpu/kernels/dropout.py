@@ -5,8 +5,8 @@ from fewfire.engine.cpu.kernels.keys import row_keys, unit_keys
 from fewfire.engine.cpu.kernels.sharing import even_share
 
 
-def dropout_scale(job: Dropout, worker: int) -> None:
-    first, last = even_share(job.rows, worker, job.workers)
+def dropout_scale(job: Dropout, round: int, part: int, parts: int, worker: int) -> None:
+    first, last = even_share(job.rows, part, parts)
     offsets, indices, scale, kept = job.scale.offsets, job.scale.indices, job.scale.values, job.kept[0]
     for row in range(first, last):
         sample = row % job.batch

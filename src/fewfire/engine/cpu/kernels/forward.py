@@ -1,168 +1,183 @@
-"""The forward pass over one block of steps."""
+"""The forward pass of one group of samples over one block of steps."""
 
-from fewfire.engine.cpu.jobs import TILE, Floats, ForwardSteps, InputSums, Ints, Longs
+from fewfire.engine.cpu.jobs import TILE, Cap, Floats, ForwardSteps, InputSums, Ints, Longs
 from fewfire.engine.cpu.kernels.keys import row_keys, unit_keys
-from fewfire.engine.cpu.kernels.language import call_cell, helper, inlined
-from fewfire.engine.cpu.kernels.products import sum_rows
+from fewfire.engine.cpu.kernels.language import (
+    as_floats,
+    atomic_add,
+    call_cell,
+    count_bits,
+    helper,
+    inlined,
+    null_floats,
+)
+from fewfire.engine.cpu.kernels.nonzeros import copy_nonzeros
+from fewfire.engine.cpu.kernels.products import prefetch_floats, sum_rows
 from fewfire.engine.cpu.kernels.sharing import (
-    balanced_start,
-    copy_nonzeros,
+    buffer_of,
+    copy_words,
     even_share,
-    nonzeros,
-    own_scratch,
+    length_of,
+    lists_in,
+    start_carried,
+    steps_of,
     tile_count,
 )
-from fewfire.engine.cpu.kernels.vectors import append_listed
+from fewfire.engine.cpu.kernels.staging import make_room
+from fewfire.engine.cpu.kernels.vectors import append_listed, append_nonzeros, load_first
 from fewfire.engine.noise import KEYS
 
 
-def input_sums(job: InputSums, worker: int) -> None:
-    """The input currents. One tile of weights stays in cache while all the worker's lists stream past it."""
-    span, currents = job.span, job.currents
-    origin, rows = span.start * span.batch, (span.stop - span.start) * span.batch
-    # Workers take rows, unless there are so few that each should rather take some tiles of all of them.
-    row_part, row_parts, tile_part, tile_parts = worker, job.workers, 0, 1
-    if rows < 8 * job.workers:
-        row_part, row_parts, tile_part, tile_parts = 0, 1, worker, job.workers
-    first = balanced_start(job.inputs.offsets + origin, rows, row_part, row_parts)
-    last = balanced_start(job.inputs.offsets + origin, rows, row_part + 1, row_parts)
-    nonzeros(job.inputs, span, origin + first, origin + last, 0, job.scratch, worker)
-    offsets, indices, values = own_scratch(job.scratch, worker)
-    first_tile, last_tile = even_share(tile_count(job.weight.width), tile_part, tile_parts)
-    for tile in range(first_tile, last_tile):
-        for row in range(last - first):
-            out, at = currents.data + ((first + row) * currents.row_stride + tile * TILE), offsets[row]
-            sum_rows(out, job.weight, tile, indices + at, values + at, offsets[row + 1] - at, False)
+@helper
+def _input_sums(
+    job: InputSums, out: Floats, block: int, group: int, part: int, parts: int, worker: int
+) -> None:
+    """A part of the tiles. One stays in cache while all the lists stream past it, and the next comes in."""
+    weight = job.weight
+    start, stop = steps_of(job.span, block)
+    first, last = even_share(job.span.batch, group, job.groups)
+    copy_nonzeros(job.inputs, job.span, start, stop, first, last, 0, job.room, worker)
+    offsets, indices, values = lists_in(job.room.copies, worker)
+    rows = (stop - start) * (last - first)
+    pace = weight.tile_stride // max(rows, 1) + 1 if weight.prefetch and offsets[rows] > weight.rows else 0
+    first_tile, last_tile = even_share(tile_count(weight.width), part, parts)
+    for number in range(first_tile, last_tile):
+        tile, width = weight.data + number * weight.tile_stride, weight.width - number * TILE
+        for row in range(rows):
+            prefetch_floats(tile + (weight.tile_stride + row * pace), pace)
+            sums, at = out + (row * job.currents.row_stride + number * TILE), offsets[row]
+            sum_rows(
+                sums,
+                tile,
+                weight.row_stride,
+                width,
+                indices + at,
+                values + at,
+                offsets[row + 1] - at,
+                null_floats(),
+            )
+
+
+def input_sums(job: InputSums, block: int, part: int, parts: int, worker: int) -> None:
+    """For too few samples to occupy the workers."""
+    group = part % job.groups
+    _input_sums(
+        job, buffer_of(job.currents, group), block, group, part // job.groups, parts // job.groups, worker
+    )
 
 
 @helper
 def _apply_cap(
-    job: ForwardSteps,
-    sample: int,
-    step: int,
-    indices: Ints,
-    values: Floats,
-    count: int,
-    emit: Floats,
-    keys: Longs,
+    cap: Cap, sample: int, step: int, indices: Ints, values: Floats, count: int, emit: Floats, keys: Longs
 ) -> None:
-    """Keeps the `cap` entries of lowest key, in order."""
-    row_key = row_keys(job.seed[sample], job.step[sample] + step)
+    """Keeps the entries of lowest key, in order."""
+    row_key = row_keys(cap.seed[sample], cap.step[sample] + step)
     for k in range(count):
         tier = (values[k] == values[k]) + (values[k] == 0)
         keys[k] = tier * KEYS + unit_keys(row_key, indices[k])
     low, high, limit, below = 0, 3 * KEYS, 0, 0
-    while below != job.cap:  # Keys are distinct, so some limit has exactly `cap` of them below it.
+    while below != cap.limit:  # Keys are distinct, so some limit has exactly so many of them below it.
         limit, below = (low + high) >> 1, 0
         for k in range(count):
             below += keys[k] < limit
-        low, high = (limit + 1, high) if below < job.cap else (low, limit)
+        low, high = (limit + 1, high) if below < cap.limit else (low, limit)
     kept = 0
     for k in range(count):
         if keys[k] < limit:
             indices[kept], values[kept] = indices[k], values[k]
             kept += 1
         else:
-            job.dropped[2 * sample + (values[k] == 0)] += 1
+            cap.dropped[2 * sample + (values[k] == 0)] += 1
             emit[indices[k]] = 0
 
 
 @helper
-def _recurrent_sums(job: ForwardSteps, out: Floats, step: int, first: int, last: int) -> None:
-    active = job.active
-    for tile in range(tile_count(job.weight.width)):
+def _recurrent_sums(job: ForwardSteps, out: Floats, first: int, last: int) -> None:
+    weight = job.weight
+    for number in range(tile_count(weight.width)):
+        tile, width = weight.data + number * weight.tile_stride, weight.width - number * TILE
         for sample in range(first, last):
-            if step < job.span.lengths[sample]:
-                row, at = out + (sample - first) * job.rows_stride, sample * job.active_stride
-                count = active.offsets[sample * 8]
-                sum_rows(
-                    row + tile * TILE, job.weight, tile, active.indices + at, active.values + at, count, False
-                )
+            count, indices, values = lists_in(job.active, sample)
+            sums = out + ((sample - first) * job.rows_stride + number * TILE)
+            sum_rows(sums, tile, weight.row_stride, width, indices, values, count[0], null_floats())
 
 
 @inlined
-def _first_staged(job: ForwardSteps, worker: int, first_sample: int) -> int:
-    """Where a worker's lists start. Appending writes a little past a list's end."""
-    return first_sample * (job.span.stop - job.span.start) * job.cell.units + worker * 16
+def _feed_back(
+    job: ForwardSteps, sample: int, listed_indices: Ints, listed_values: Floats, listed: int
+) -> None:
+    active, indices, values = lists_in(job.active, sample)
+    count = 0
+    for k in range(0, listed, 8):
+        eight = load_first(listed_indices + k, 8, listed - k), load_first(listed_values + k, 8, listed - k)
+        count += count_bits(append_nonzeros(indices + count, values + count, eight[0], eight[1]))
+    active[0] = count
 
 
-def forward_steps(job: ForwardSteps, worker: int) -> None:
-    """Takes the worker's samples through the block: recurrent product, cell, and the step's list."""
-    span, units, active, recurrent = job.span, job.cell.units, job.active, bool(job.weight.data)
-    first, last = even_share(span.batch, worker, job.workers)
-    emit = job.rows + worker * (job.group + 2) * job.rows_stride
-    listed, sums = emit + job.rows_stride, emit + 2 * job.rows_stride
-    staged = _first_staged(job, worker, first)
-
-    for sample in range(first, last if recurrent else first):
-        at = start = sample * job.active_stride
-        for unit in range(units):
+@helper
+def _start(job: ForwardSteps, first: int, last: int) -> None:
+    units = job.cell.units
+    start_carried(job.carried, job.carried_count, first, last, units)
+    for sample in range(first, last if job.weight.data else first):
+        active, indices, values = lists_in(job.active, sample)
+        count = 0
+        for unit in range(units if length_of(job.sums.span, sample) else 0):
             value = job.emitted[sample * units + unit]
-            active.indices[at], active.values[at] = unit, value
-            at += value != 0
-        active.offsets[sample * 8] = at - start
+            indices[count], values[count] = unit, value
+            count += value != 0
+        active[0] = count
 
-    for step in range(span.start, span.stop):
-        member = job.group
+
+def forward_steps(job: ForwardSteps, block: int, group: int, groups: int, worker: int) -> None:
+    """At each step and sample: the recurrent product, the cell, and its list."""
+    span, units, staging, stride = job.sums.span, job.cell.units, job.staging, job.sums.currents.row_stride
+    start, stop = steps_of(span, block)
+    first, last = even_share(span.batch, group, groups)
+    if block == 0:
+        _start(job, first, last)
+    currents, step_rows = job.sums.currents.data + (start * span.batch + first) * stride, span.batch
+    if job.sums.inputs.offsets:
+        currents, step_rows = buffer_of(job.sums.currents, worker if job.fused else group), last - first
+        if job.fused:
+            _input_sums(job.sums, currents, block, group, 0, 1, worker)
+
+    emit = job.rows + worker * (job.together + 2) * job.rows_stride
+    listed, sums = emit + job.rows_stride, emit + 2 * job.rows_stride
+    cursor = staging.counters + 8 * (worker + 1)
+    place, room, total = cursor[0], cursor[1], 0
+    places = staging.places + -2 * staging.first_block * span.block_steps * span.batch
+
+    for step in range(start, stop):
+        member = job.together
         for sample in range(first, last):
             member += 1
-            if member >= job.group:
+            if member >= job.together:
                 member = 0
-                if recurrent:
-                    _recurrent_sums(job, sums, step, sample, min(sample + job.group, last))
-            row, length = (step - span.start) * span.batch + sample, span.lengths[sample]
-            job.staged.offsets[row] = 0
-            if step >= length:
-                continue
-            currents = job.currents.data + row * job.currents.row_stride
-            call_cell(
-                job.cell,
-                step * span.batch + sample,
-                sample,
-                currents,
-                sums + member * job.rows_stride,
-                emit,
-                listed,
-            )
-            if not job.staged.indices:
+                if job.weight.data:
+                    _recurrent_sums(job, sums, sample, min(sample + job.together, last))
+            row, length, count = step * span.batch + sample, length_of(span, sample), 0
+            if step < length:
+                inputs = currents + ((step - start) * step_rows + sample - first) * stride
+                call_cell(job.cell, row, sample, inputs, sums + member * job.rows_stride, emit, listed)
+            if not staging.chunks:
                 continue
 
-            indices, values, count = job.staged.indices + staged, job.staged.values + staged, 0
-            for unit in range(0, units, 8):
-                count += append_listed(indices + count, values + count, emit, unit, listed)
-            if 0 < job.cap < count:
-                _apply_cap(job, sample, step, indices, values, count, emit, job.keys + worker * units)
-                count = job.cap
-            job.staged.offsets[row] = count
-            staged += count
-            if recurrent:
-                at = sample * job.active_stride
-                active.offsets[sample * 8] = copy_nonzeros(
-                    active.indices + at, active.values + at, indices, values, count
-                )
-                if step + 1 == min(length, span.stop):
-                    for unit in range(units):
-                        job.emitted[sample * units + unit] = emit[unit]
-    job.totals[worker] = staged - _first_staged(job, worker, first)
-
-
-def collect_lists(job: ForwardSteps, worker: int) -> None:
-    """Moves the block's lists to their places, now that all their lengths are known."""
-    span, events = job.span, job.events
-    first, last = even_share(span.batch, worker, job.workers)
-    staged, end = _first_staged(job, worker, first), events.offsets[span.start * span.batch]
-    for step in range(span.start, span.stop):
-        counts = job.staged.offsets + (step - span.start) * span.batch
-        for sample in range(first):
-            end += counts[sample]
-        start = end
-        for sample in range(first, last):
-            end += counts[sample]
-            events.offsets[step * span.batch + sample + 1] = end
-        for k in range(end - start):
-            events.indices[start + k] = job.staged.indices[staged + k]
-        for k in range(end - start):
-            events.values[start + k] = job.staged.values[staged + k]
-        staged += end - start
-        for sample in range(last, span.batch):
-            end += counts[sample]
+            if step < length:
+                place, room = make_room(staging, place, room, units + 8)
+                indices = staging.chunks + place
+                values = as_floats(indices + staging.chunk_entries)
+                for unit in range(0, units, 8):
+                    count += append_listed(indices + count, values + count, emit, unit, listed)
+                if 0 < job.cap.limit < count:
+                    _apply_cap(
+                        job.cap, sample, step, indices, values, count, emit, job.cap.keys + worker * units
+                    )
+                    count = job.cap.limit
+                if job.weight.data:
+                    _feed_back(job, sample, indices, values, count if step + 1 < length else 0)
+                    if step + 1 == length:
+                        copy_words(job.emitted + sample * units, emit, units)
+            places[2 * row], places[2 * row + 1] = place, count
+            place, room, total = place + count, room - count, total + count
+    cursor[0], cursor[1] = place, room
+    atomic_add(staging.total, total)

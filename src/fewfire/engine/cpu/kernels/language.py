@@ -33,7 +33,7 @@ class Pointer(types.Type):
 
 
 class Structure(types.Type):
-    """A pointer to a read-only structure."""
+    """A pointer to a read-only structure. `s[i]` is one of several that lie in a row."""
 
     def __init__(self, layout: Any) -> None:
         self.layout = layout
@@ -72,19 +72,24 @@ def helper(function: Callable[..., Any], inline: bool = False) -> Any:
 inlined = functools.partial(helper, inline=True)
 
 
+def _is_pointer(kind: Any) -> bool:
+    return issubclass(kind, jobs.Array)  # type: ignore[misc]
+
+
 @infer_getattr
 class _Fields(AttributeTemplate):
     key = Structure
 
     def generic_resolve(self, structure: Structure, name: str) -> Any:
         kind = dict(structure.layout._fields_).get(name)
-        return kind and (_TYPES.get(kind) or Structure(kind))
+        return kind and (_TYPES.get(kind) or Structure(kind.item if _is_pointer(kind) else kind))
 
 
 @lower_getattr_generic(Structure)
 def _field(context: Any, builder: Any, structure: Structure, address: Any, name: str) -> Any:
     address = builder.gep(address, [I64(getattr(structure.layout, name).offset)])
-    kind = _TYPES.get(dict(structure.layout._fields_)[name])
+    declared = dict(structure.layout._fields_)[name]
+    kind = _TYPES.get(jobs.Function if _is_pointer(declared) else declared)
     if kind is None:
         return address
     value = builder.load(builder.bitcast(address, context.get_value_type(kind).as_pointer()))
@@ -109,6 +114,11 @@ def _advance(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(args[0], [builder.mul(args[1], I64(signature.args[0].element.bitwidth // 8))])
 
 
+@operation(operator.getitem, Structure, types.Integer, returns=lambda structure, _: structure)
+def _item(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.gep(args[0], [builder.mul(args[1], I64(ctypes.sizeof(signature.args[0].layout)))])
+
+
 @operation(operator.getitem, Pointer, types.Integer, returns=lambda pointer, _: pointer.element)
 def _get(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     kind = context.get_value_type(signature.return_type)
@@ -127,25 +137,63 @@ def _is_set(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.icmp_unsigned("!=", args[0], ADDRESS(None))
 
 
+def _cast(kind: Any) -> Any:
+    return intrinsic(lambda _, pointer: (_TYPES[kind](pointer), lambda c, b, s, args: args[0]))
+
+
+as_floats, as_longs = _cast(jobs.Floats), _cast(jobs.Longs)
+
+
 @intrinsic
-def take_next(_: Any, counter: Any) -> Any:
-    """Counts up atomically, and returns the number before."""
+def null_floats(_: Any) -> Any:
+    return _TYPES[jobs.Floats](), lambda *_: ADDRESS(None)
+
+
+@intrinsic
+def count_bits(_: Any, number: Any) -> Any:
+    return types.int64(types.int64), lambda c, builder, s, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def atomic_add(_: Any, counter: Any, amount: Any) -> Any:
+    """Returns the number before. A thread that reads the sum also sees all that this one wrote earlier."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", builder.bitcast(args[0], I64.as_pointer()), I64(1), "monotonic")
+        return builder.atomic_rmw("add", builder.bitcast(args[0], I64.as_pointer()), args[1], "release")
+
+    return types.int64(counter, types.int64), code
+
+
+@intrinsic
+def atomic_read(_: Any, counter: Any) -> Any:
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(builder.bitcast(args[0], I64.as_pointer()), "acquire", 8)
 
     return types.int64(counter), code
 
 
 @intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
-    """Starts to load a cache line. Any address is allowed."""
+    """Starts to load a line into the second-level cache. Any address is allowed."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        ir_tools.declare(builder, "llvm.prefetch.p0", ir.VoidType(), args[0], I32(0), I32(3), I32(1))
+        ir_tools.declare(builder, "llvm.prefetch.p0", ir.VoidType(), args[0], I32(0), I32(2), I32(1))
         return context.get_dummy_value()
 
     return types.none(pointer), code
+
+
+@intrinsic
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    """Calls a C function with a tuple of pointers and integers."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = [builder.extract_value(args[1], k) for k in range(len(arguments))]
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.bitcast(args[0], kind.as_pointer()), values)
+        return context.get_dummy_value()
+
+    return types.none(function, arguments), code
 
 
 @intrinsic

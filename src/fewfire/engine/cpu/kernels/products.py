@@ -1,113 +1,119 @@
 """The two loops in which nearly all the time goes: sums of listed rows, and dot products with them."""
 
-from fewfire.engine.cpu.jobs import QUAD_WORDS, TILE, DotRoom, Floats, Ints, Longs, Table
-from fewfire.engine.cpu.kernels.language import helper, inlined, prefetch
-from fewfire.engine.cpu.kernels.vectors import fma, half_totals, load, load_first, store, store_first, zeros
+from fewfire.engine.cpu.jobs import TILE, Floats, Ints, Longs, Room, Table
+from fewfire.engine.cpu.kernels.language import as_floats, helper, inlined, prefetch
+from fewfire.engine.cpu.kernels.sharing import copy_words, lists_in
+from fewfire.engine.cpu.kernels.vectors import (
+    dot,
+    fma,
+    fold,
+    half_totals,
+    load,
+    load_first,
+    store,
+    store_first,
+    zeros,
+)
 
-_FIRST_CACHE_FLOATS = 6000
+_BAND_ENTRIES = 36  # Of a list within a band. With fewer, changing lists costs more than the cache saves.
+_LEAST_BAND = 64
 
 
 @inlined
 def sum_rows(
-    out: Floats, table: Table, tile: int, indices: Ints, values: Floats, count: int, add: bool
+    out: Floats, tile: Floats, stride: int, width: int, indices: Ints, values: Floats, count: int, add: Floats
 ) -> None:
-    """out (+)= sum of values[k] * table[indices[k]], for one tile, always in the order of the list."""
-    data, stride = table.data + tile * table.tile_stride, table.row_stride
-    width = table.width - tile * TILE
+    """out = sum of values[k] * tile[indices[k]] in the order of the list, then `add` unless that is null.
+
+    It takes up to TILE columns, and writes no more than there are.
+    """
     if width >= TILE:
         total = zeros(TILE)
         for k in range(count):
-            total = fma(values[k], load(data + indices[k] * stride, TILE), total)
-        store(out, total + load(out, TILE) if add else total)
+            total = fma(values[k], load(tile + indices[k] * stride, TILE), total)
+        store(out, total + load(add, TILE) if add else total)
         return
     for column in range(0, width, 32):
         left, part = width - column, zeros(32)
         for k in range(count):
-            part = fma(values[k], load_first(data + (indices[k] * stride + column), 32, left), part)
-        store_first(out + column, part + load_first(out + column, 32, left) if add else part, left)
+            part = fma(values[k], load_first(tile + (indices[k] * stride + column), 32, left), part)
+        store_first(out + column, part + load_first(add + column, 32, left) if add else part, left)
 
 
-@helper
-def _sort_quads(quads: Ints, starts: Ints, offsets: Longs, indices: Ints, lists: int, table: Table) -> int:
-    """Cuts lists into runs of four entries, ordered by where in the table they lie. Returns their number.
+@inlined
+def prefetch_floats(start: Floats, count: int) -> None:
+    for k in range(0, count, 16):
+        prefetch(start + k)
 
-    A short last run repeats its last entry, which is cheaper than a branch.
-    """
-    # Bands of 16 sources; or just one, where order gains nothing.
-    shift = 4 if lists > 1 and table.rows * table.width > _FIRST_CACHE_FLOATS else 32
-    bands = (table.rows >> shift) + 1
-    for band in range(bands + 1):
-        starts[band] = 0
-    for row in range(lists if bands > 1 else 0):
-        end = offsets[row + 1] - 1
-        for entry in range(offsets[row], end + 1, 4):
-            starts[(indices[min(entry + 1, end)] >> shift) + 1] += 1
-    for band in range(bands):
-        starts[band + 1] += starts[band]
-    number = 0
-    for row in range(lists):
-        end = offsets[row + 1] - 1
-        for entry in range(offsets[row], end + 1, 4):
-            band = indices[min(entry + 1, end)] >> shift
-            quad = quads + starts[band] * QUAD_WORDS
-            starts[band] += 1
-            for k in range(4):
-                quad[k] = indices[min(entry + k, end)]
-            quad[4], quad[5] = row, number
-            number += 8
-    return number >> 3
+
+@inlined
+def dots_of(room: Room, number: int, offsets: Longs, row: int) -> Floats:
+    """Where `dot_lists` leaves a list's results. They lie apart, as it takes four entries at a time."""
+    return lists_in(room, number)[2] + (offsets[row] - offsets[0] + 4 * row)
 
 
 @helper
 def dot_lists(
-    out: Floats,
     table: Table,
     offsets: Longs,
-    indices: Ints,
+    source_indices: Ints,
     lists: int,
     vectors: Floats,
-    stride: int,
-    room: DotRoom,
-    worker: int,
+    layout: Table,
+    room: Room,
+    number: int,
 ) -> None:
-    """out[entry] = table[indices[entry]] . its list's vector, for up to DOT_LISTS lists.
+    """table[index] . its list's vector, for each entry. The vectors have the strides of `layout`.
 
-    The lists walk down a strip of the table together, so a piece that one has brought into the first-level
-    cache serves the others too.
+    A tile of the vector stays in registers while its list's rows pass. All lists finish one band of a tile's
+    rows before any starts the next, so what one has brought into the cache serves the others too.
     """
-    quads, sums = room.quads + worker * room.stride * QUAD_WORDS, room.sums + worker * room.stride * 8
-    count = _sort_quads(quads, room.starts + worker * room.starts_stride, offsets, indices, lists, table)
-    start, row_stride, tile_stride = 0, table.row_stride, table.tile_stride
-    while start < table.width:
-        stop = min(start + room.strip, table.width)
-        data, whole = table.data + start // TILE * tile_stride, stop & -TILE
-        for q in range(count):
-            quad = quads + q * QUAD_WORDS
-            r0, r1 = data + quad[0] * row_stride, data + quad[1] * row_stride
-            r2, r3 = data + quad[2] * row_stride, data + quad[3] * row_stride
-            vector, tile = vectors + quad[4] * stride, 0
-            s0 = s1 = s2 = s3 = zeros(16)
-            for column in range(start, whole, TILE):
-                if room.ahead:
-                    for c in range(0, TILE, 16):
-                        prefetch(r1 + (room.ahead * row_stride + tile + c))
-                for c in range(0, TILE, 16):
-                    v, at = load(vector + (column + c), 16), tile + c
-                    s0, s1 = fma(v, load(r0 + at, 16), s0), fma(v, load(r1 + at, 16), s1)
-                    s2, s3 = fma(v, load(r2 + at, 16), s2), fma(v, load(r3 + at, 16), s3)
-                tile += tile_stride
-            for c in range(0, stop - whole, 16):
-                left, at = stop - whole - c, tile + c
-                v = load_first(vector + (whole + c), 16, left)
-                s0, s1 = fma(v, load_first(r0 + at, 16, left), s0), fma(v, load_first(r1 + at, 16, left), s1)
-                s2, s3 = fma(v, load_first(r2 + at, 16, left), s2), fma(v, load_first(r3 + at, 16, left), s3)
-            halves = half_totals(s0, s1, s2, s3)
-            store(sums + quad[5], halves + load(sums + quad[5], 8) if start else halves)
-        start = stop
-    for row in range(lists):
-        for entry in range(offsets[row], offsets[row + 1], 4):
-            four, sums = load(sums, 4) + load(sums + 4, 4), sums + 8
-            if entry + 4 <= offsets[lists]:  # What runs past a list's end is overwritten by the next.
-                store(out + entry, four)
-            else:
-                store_first(out + entry, four, offsets[lists] - entry)
+    cursors, indices, sums = lists_in(room, number)
+    origin, entries, stride = offsets[0], offsets[lists] - offsets[0], table.row_stride
+    copy_words(as_floats(indices), as_floats(source_indices + origin), entries)
+    store(indices + entries, zeros(4))  # The last four may run past the end.
+    for k in range(entries + 4 * lists + 4):
+        sums[k] = 0
+
+    bands = max(min(entries // (lists * _BAND_ENTRIES), table.rows // _LEAST_BAND), 1) if lists >= 8 else 1
+    band_rows = (table.rows + bands - 1) // bands
+    # The prefetches sweep a tile, one band ahead, in the time that the entries take.
+    pace = table.rows * TILE // (entries // 4 + 1) + 1
+    lines = (pace + 15) // 16 if table.prefetch and pace <= TILE else 0
+
+    # Each result is stored one turn late, so that the next loads need not wait for it.
+    halves, place = zeros(8), sums + (entries + 4 * lists)
+    for column in range(0, table.width & -TILE, TILE):
+        tile = table.data + column // TILE * table.tile_stride
+        pieces, ahead = vectors + column // TILE * layout.tile_stride, tile + band_rows * TILE
+        for row in range(lists):
+            cursors[row] = offsets[row] - origin
+        for band in range(1, bands + 1):
+            for row in range(lists):
+                vector = load(pieces + row * layout.row_stride, TILE)
+                k, end = cursors[row], offsets[row + 1] - origin
+                while k < end and indices[k] < band * band_rows:
+                    prefetch_floats(ahead, 16 * lines)
+                    ahead = ahead + pace
+                    a = dot(vector, load(tile + indices[k] * stride, TILE))
+                    b = dot(vector, load(tile + indices[k + 1] * stride, TILE))
+                    store(place, load(place, 4) + fold(halves))
+                    c = dot(vector, load(tile + indices[k + 2] * stride, TILE))
+                    d = dot(vector, load(tile + indices[k + 3] * stride, TILE))
+                    halves, place = half_totals(a, b, c, d), sums + (k + 4 * row)
+                    k += 4
+                cursors[row] = k
+    store(place, load(place, 4) + fold(halves))
+
+    for column in range(table.width & -TILE, table.width, 32):
+        tile, left = table.data + (column // TILE * table.tile_stride + column % TILE), table.width - column
+        pieces = vectors + (column // TILE * layout.tile_stride + column % TILE)
+        for row in range(lists):
+            piece = load_first(pieces + row * layout.row_stride, 32, left)
+            for k in range(offsets[row] - origin, offsets[row + 1] - origin, 4):
+                a = dot(piece, load_first(tile + indices[k] * stride, 32, left))
+                b = dot(piece, load_first(tile + indices[k + 1] * stride, 32, left))
+                c = dot(piece, load_first(tile + indices[k + 2] * stride, 32, left))
+                d = dot(piece, load_first(tile + indices[k + 3] * stride, 32, left))
+                place = sums + (k + 4 * row)
+                store(place, load(place, 4) + fold(half_totals(a, b, c, d)))

@@ -1,8 +1,8 @@
-"""Splitting work among workers, and picking out the entries that a product needs."""
+"""Finds a task's share of the work, and its memory."""
 
-from fewfire.engine.cpu.jobs import TILE, Floats, Ints, Lists, Longs, Scratch, Span
-from fewfire.engine.cpu.kernels.language import helper, inlined, prefetch
-from fewfire.engine.cpu.kernels.vectors import append_nonzeros
+from fewfire.engine.cpu.jobs import TILE, Carried, Floats, Ints, Longs, Room, Span, Table
+from fewfire.engine.cpu.kernels.language import helper, inlined
+from fewfire.engine.cpu.kernels.vectors import load, store
 
 
 @inlined
@@ -30,43 +30,41 @@ def tile_count(width: int) -> int:
 
 
 @inlined
-def own_scratch(scratch: Scratch, worker: int) -> tuple[Longs, Ints, Floats]:
-    lists, first = scratch.lists, worker * scratch.entries
-    return lists.offsets + worker * scratch.rows, lists.indices + first, lists.values + first
+def steps_of(span: Span, block: int) -> tuple[int, int]:
+    return block * span.block_steps, min((block + 1) * span.block_steps, span.steps)
 
 
 @inlined
-def copy_nonzeros(
-    indices: Ints, values: Floats, source_indices: Ints, source_values: Floats, entries: int
-) -> int:
-    """Needs room for eight entries more than it copies."""
-    count = 0
-    for k in range(0, entries, 8):
-        count += append_nonzeros(
-            indices + count, values + count, source_indices + k, source_values + k, entries - k
-        )
-    return count
+def length_of(span: Span, sample: int) -> int:
+    return span.lengths[sample] if span.lengths else span.steps
+
+
+@inlined
+def buffer_of(table: Table, number: int) -> Floats:
+    return table.data + number % table.buffers * table.buffer_stride
+
+
+@inlined
+def lists_in(room: Room, number: int) -> tuple[Longs, Ints, Floats]:
+    lists, first = room.lists, number * room.entries_stride
+    return lists.offsets + number * room.offsets_stride, lists.indices + first, lists.values + first
 
 
 @helper
-def nonzeros(
-    events: Lists, span: Span, first: int, last: int, delay: int, scratch: Scratch, worker: int
-) -> None:
-    """Copies to the worker's scratch the non-zero entries that feed rows `first` to `last`, padding aside."""
-    offsets, indices, values = own_scratch(scratch, worker)
-    step, sample = first // span.batch, first % span.batch
-    count = offsets[0] = 0
-    for row in range(first, last):
-        if delay <= step < span.lengths[sample]:
-            source = row - delay * span.batch
-            start, stop = events.offsets[source], events.offsets[source + 1]
-            for entry in range(start, stop, 16):  # Short lists hide the stream from the processor.
-                prefetch(events.indices + (entry + 512))
-                prefetch(events.values + (entry + 512))
-            count += copy_nonzeros(
-                indices + count, values + count, events.indices + start, events.values + start, stop - start
-            )
-        offsets[row - first + 1] = count
-        sample += 1
-        if sample == span.batch:
-            step, sample = step + 1, 0
+def copy_words(target: Floats, source: Floats, count: int) -> None:
+    for k in range(0, count & -16, 16):
+        store(target + k, load(source + k, 16))
+    for k in range(count & -16, count):
+        target[k] = source[k]
+
+
+@helper
+def start_carried(carried: Carried, count: int, first: int, last: int, units: int) -> None:
+    for number in range(count):
+        each = carried[number]
+        if each.source:
+            for sample in range(first, last):
+                copy_words(each.target + sample * units, each.source + sample * each.source_stride, units)
+        else:
+            for k in range(first * units, last * units):
+                each.target[k] = 0

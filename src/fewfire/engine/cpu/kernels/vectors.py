@@ -84,22 +84,47 @@ def _exchange(builder: Any, a: Any, b: Any, distance: int) -> tuple[Any, Any]:
     return shuffle(builder, a, b, low), shuffle(builder, a, b, [lane + distance for lane in low])
 
 
+def _piece(builder: Any, vector: Any, start: int, lanes: int) -> Any:
+    return shuffle(builder, vector, vector, [*range(start, start + lanes)])
+
+
+def _fold(builder: Any, vector: Any) -> Any:
+    half = vector.type.count // 2
+    return builder.fadd(_piece(builder, vector, 0, half), _piece(builder, vector, half, half))
+
+
+@intrinsic
+def fold(_: Any, vector: Any) -> Any:
+    """The sum of the two halves."""
+    return Vector(vector.lanes // 2)(vector), lambda c, builder, s, args: _fold(builder, args[0])
+
+
+@intrinsic
+def dot(_: Any, a: Any, b: Any) -> Any:
+    """Eight lanes that add up to the dot product."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first, *rest = ([_piece(builder, vector, k, 16) for vector in args] for k in range(0, a.lanes, 16))
+        total = builder.fmul(*first)
+        for factors in rest:
+            total = ir_tools.vector_intrinsic(builder, "fmuladd", *factors, total)
+        return _fold(builder, total)
+
+    return Vector(8)(a, b), code
+
+
 @intrinsic
 def half_totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     """Eight lanes, of which k and k + 4 add up to the sum of the k-th vector. No shuffle crosses 128 bits."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def fold(vector: Any) -> Any:
-            return builder.fadd(*(shuffle(builder, vector, vector, [*range(k, k + 8)]) for k in (0, 8)))
-
-        def merge(x: Any, y: Any, lanes: list[int]) -> Any:
+        def merge(x: Any, y: Any, *, lanes: list[int]) -> Any:
             low = [*lanes, *(lane + 4 for lane in lanes)]
             return builder.fadd(
                 shuffle(builder, x, y, low), shuffle(builder, x, y, [lane + 2 for lane in low])
             )
 
-        p, q, r, s = map(fold, args)
-        return merge(merge(p, q, [0, 8, 1, 9]), merge(r, s, [0, 8, 1, 9]), [0, 1, 8, 9])
+        return merge(*(merge(*pair, lanes=[0, 8, 1, 9]) for pair in (args[:2], args[2:])), lanes=[0, 1, 8, 9])
 
     return Vector(8)(a, b, c, d), code
 
@@ -122,8 +147,8 @@ def transpose8(_: Any, target: Any, target_stride: Any, source: Any, source_stri
     return types.none(target, types.int64, source, types.int64), code
 
 
-def _compress(builder: Any, indices_out: Any, values_out: Any, indices: Any, values: Any, bits: Any) -> Any:
-    """Stores eight lanes with those that `bits` selects first, and returns how many it selects."""
+def _lane_order(builder: Any, bits: Any) -> Any:
+    """The numbers of eight lanes, with those that `bits` selects first."""
     orders = builder.module.globals.get("fewfire_lane_orders")
     if orders is None:
         table = bytearray(lane for k in range(256) for lane in sorted(range(8), key=lambda i: not k >> i & 1))
@@ -132,14 +157,15 @@ def _compress(builder: Any, indices_out: Any, values_out: Any, indices: Any, val
         orders.linkage = "linkonce_odr"
     row = builder.gep(orders, [I64(0), builder.mul(builder.zext(bits, I64), I64(8))])
     narrow = builder.load(builder.bitcast(row, ir.VectorType(I8, 8).as_pointer()), align=1)
-    order = builder.zext(narrow, ir.VectorType(I32, 8))
-    for out, vector in [(indices_out, indices), (values_out, values)]:
-        moved = vector
-        for k in range(8):  # LLVM makes one permutation of this, where the processor has one.
-            lane = builder.extract_element(vector, builder.extract_element(order, I32(k)))
-            moved = builder.insert_element(moved, lane, I32(k))
-        ir_tools.store(builder, out, moved)
-    return builder.zext(builder.ctpop(bits), I64)
+    return builder.zext(narrow, ir.VectorType(I32, 8))
+
+
+def _permute(builder: Any, vector: Any, order: Any) -> Any:
+    moved = vector
+    for k in range(8):  # LLVM makes one permutation of this, where the processor has one.
+        lane = builder.extract_element(vector, builder.extract_element(order, I32(k)))
+        moved = builder.insert_element(moved, lane, I32(k))
+    return moved
 
 
 @intrinsic
@@ -147,27 +173,29 @@ def append_listed(_: Any, indices: Any, values: Any, row: Any, unit: Any, listed
     """Appends those of eight units of a dense row whose bits are set. Writes up to eight entries."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = ir_tools.splat(builder, builder.trunc(args[3], I32), 8)
-        units = builder.add(first, first.type(list(range(8))))
         dense = ir_tools.load(
             builder, builder.gep(args[2], [builder.shl(args[3], I64(2))]), ir.VectorType(F32, 8)
         )
         bits = ir_tools.load(builder, builder.gep(args[4], [builder.lshr(args[3], I64(3))]), I8)
-        return _compress(builder, args[0], args[1], units, dense, bits)
+        order = _lane_order(builder, bits)
+        ir_tools.store(
+            builder, args[0], builder.add(order, ir_tools.splat(builder, builder.trunc(args[3], I32), 8))
+        )
+        ir_tools.store(builder, args[1], _permute(builder, dense, order))
+        return builder.ctpop(builder.zext(bits, I64))
 
     return types.int64(indices, values, row, types.int64, listed), code
 
 
 @intrinsic
-def append_nonzeros(
-    _: Any, indices: Any, values: Any, source_indices: Any, source_values: Any, left: Any
-) -> Any:
-    """Appends the non-zeros among the next eight entries, of which `left` exist. Writes up to eight."""
+def append_nonzeros(_: Any, indices: Any, values: Any, eight_indices: Any, eight_values: Any) -> Any:
+    """Appends the non-zeros among eight entries, and returns a bit for each. Writes up to eight."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        mask, floats = ir_tools.first_lanes(builder, args[4], 8), ir.VectorType(F32, 8)
-        units, numbers = (ir_tools.load(builder, source, floats, mask) for source in args[2:4])
-        bits = builder.bitcast(builder.fcmp_unordered("!=", numbers, floats(None)), I8)
-        return _compress(builder, args[0], args[1], units, numbers, bits)
+        bits = builder.bitcast(builder.fcmp_unordered("!=", args[3], args[3].type(None)), I8)
+        order = _lane_order(builder, bits)
+        for out, vector in zip(args[:2], args[2:], strict=True):
+            ir_tools.store(builder, out, _permute(builder, vector, order))
+        return builder.zext(bits, I64)
 
-    return types.int64(indices, values, source_indices, source_values, types.int64), code
+    return types.int64(indices, values, eight_indices, eight_values), code

@@ -1,0 +1,156 @@
+"""The tasks of a backward pass. While the steps go back through one block, the last one's products run."""
+
+import functools
+from typing import NamedTuple
+
+from fewfire.engine.cpu import jobs, library, operands, threads
+from fewfire.engine.cpu.layout import Launch, Scratch, Tasks, arguments, round_up
+from fewfire.engine.cpu.operands import Copies, Shape, take
+from fewfire.engine.tracing import Slot
+
+# One tile of a block's gradients fits in cache. It sets the order of summation, so it ignores the threads.
+BLOCK_ROWS = 1024
+_GROUP = 64
+_DOT_USES = 32  # How often the lists of one task should use each row of the input weight.
+
+
+class Needed(NamedTuple):
+    input: bool
+    input_weight: bool
+    recurrent_weight: bool
+    emitted: bool
+
+
+class Listed(NamedTuple):
+    offsets: int
+    indices: int
+    values: int
+    entries: int
+
+
+class Given(NamedTuple):
+    """A call's numbers, after its input and its events as `Listed`.
+
+    Then come the params, the address and stride of each output's gradient, and a `Carried` for each state and
+    learned param.
+    """
+
+    input_weight: int
+    recurrent_weight: int
+    lengths: int
+    scalars: int
+    saved: int
+    grad_values: int
+    grad_emitted: int
+    grad_input: int
+    grad_input_weight: int
+    grad_recurrent_weight: int
+
+
+class BackwardLayout(NamedTuple):
+    scratch: Scratch
+    prepare: Launch | None
+    steps: Launch | None
+    blocks: int
+    launch_blocks: int
+    first_step: jobs.Table  # Is left holding the gradient of its recurrent currents.
+
+
+@functools.lru_cache(maxsize=1024)
+def backward_layout(
+    shape: Shape, params: int, needed: Needed, input_limit: int, event_limit: int, thread_count: int
+) -> BackwardLayout:
+    program, batch, sources, units, width = (
+        shape.program,
+        shape.batch,
+        shape.sources,
+        shape.units,
+        shape.width,
+    )
+    symbols, scratch, job = arguments(), Scratch(), jobs.BackwardSteps()
+    inputs, events = Listed(*take(symbols, 4)), Listed(*take(symbols, 4))
+    given = Given(*take(symbols, len(Given._fields)))
+    prepare, tasks = Copies("prepare", scratch), Tasks("backward", scratch)
+
+    job.span = span = shape.span(batch, BLOCK_ROWS, given.lengths)
+    rows = span.block_steps * batch
+    workers = threads.workers((16 * shape.rows + input_limit + event_limit) * width, rows + width)
+    groups = min(round_up(-(-batch // _GROUP), workers), batch)
+    buffers = 2 if workers > 1 and span.blocks > 1 else 1
+    apart, own_rows = program.recurrent_apart, batch if shape.recurrent else workers
+    job.event_rows = operands.in_rows(scratch, workers, units)
+    job.input_rows = operands.in_rows(scratch, own_rows, width)
+    job.recurrent_rows = operands.in_rows(scratch, own_rows, width) if apart else job.input_rows
+    if needed.input and not sources:
+        job.grad_currents = given.grad_input
+    if (sources and (needed.input or needed.input_weight)) or (needed.recurrent_weight and not apart):
+        job.grad_input = operands.in_tiles(scratch, rows, width, buffers)
+    if needed.recurrent_weight and apart:
+        job.grad_recurrent = operands.in_tiles(scratch, rows, width, buffers)
+
+    streams = operands.cell_streams(shape, given.saved, take(symbols, params))
+    streams |= {Slot("grad_output", k): (next(symbols), next(symbols)) for k in range(program.outputs)}
+    slots = [Slot("grad_state", k) for k in range(program.states)]
+    slots += [Slot("grad_param", k) for k in program.learned]
+    carried = [jobs.Carried(*take(symbols, 3)) for _ in slots]
+    streams |= {slot: (each.target.value, 4 * units) for slot, each in zip(slots, carried, strict=True)}
+    functions = library.cell(program)
+    table = tasks.place([number for slot in functions.backward_streams for number in streams[slot]])
+    job.cell = jobs.CellCall(functions.backward, table, given.scalars, units)
+    job.carried, job.carried_count = tasks.place(carried), len(carried)
+
+    if sources:
+        prepare.check(jobs.Lists(*inputs[:3]), shape.rows, inputs.entries, sources, input_limit)
+    if program.emits:
+        prepare.check(jobs.Lists(*events[:3]), shape.rows, events.entries, units, event_limit)
+        job.events = jobs.Lists(events.offsets, events.indices, given.grad_values)
+    if shape.recurrent:
+        group = -(-batch // max(groups, 1))
+        tiled = group >= 4 and event_limit >= 6 * units
+        job.weight = prepare.weight(given.recurrent_weight, shape.recurrent_transposed, units, width, tiled)
+        job.dots, job.grad_emitted = _dot_room(scratch, groups, group, units, event_limit), given.grad_emitted
+    tasks.add("backward_steps", job, groups)
+
+    def weight_gradient(
+        lists: Listed, limit: int, delay: int, grads: jobs.Table, count: int, result: int, transposed: bool
+    ) -> jobs.WeightGradient:
+        sums = operands.in_tiles(scratch, count, width, buffers=span.blocks > 1 or transposed)
+        nonzeros = operands.nonzero_room(scratch, workers, rows, count, limit)
+        columns = operands.room(scratch, buffers, count + 2, min(rows * count, limit))
+        listed = jobs.Lists(*lists[:3])
+        return jobs.WeightGradient(span, listed, delay, nonzeros, columns, grads, sums, result, transposed)
+
+    products = []
+    if sources and needed.input_weight:
+        result = given.grad_input_weight, shape.input_transposed
+        products.append(weight_gradient(inputs, input_limit, 0, job.grad_input, sources, *result))
+    if needed.recurrent_weight:
+        result = given.grad_recurrent_weight, shape.recurrent_transposed
+        grads = job.grad_recurrent if apart else job.grad_input
+        products.append(weight_gradient(events, event_limit, 1, grads, units, *result))
+
+    # With two buffers, sorting comes last: it fills the time until the next steps have a free buffer.
+    for product in products if buffers == 1 else ():
+        tasks.add("list_columns", product)
+    if sources and needed.input:
+        tiled = input_limit >= 6 * sources
+        weight = prepare.weight(given.input_weight, shape.input_transposed, sources, width, tiled)
+        parts = round_up(-(-rows * input_limit // (max(shape.rows, 1) * sources * _DOT_USES)), workers)
+        parts = min(parts, rows)
+        dots = _dot_room(scratch, workers, -(-rows // max(parts, 1)), sources, input_limit)
+        lists = jobs.Lists(inputs.offsets, inputs.indices, given.grad_input)
+        tasks.add(
+            "input_gradient", jobs.InputGradient(span, lists, weight, job.grad_input, dots), parts, True
+        )
+    if products:
+        tiles, both = -(-width // jobs.TILE), jobs.WeightGradients(tasks.place(products), len(products))
+        tasks.add("weight_gradients", both, tiles * -(-workers // tiles), consumes=True)
+    for product in products if buffers > 1 else ():
+        tasks.add("list_columns", product)
+
+    launches = prepare.finish(), tasks.finish(workers, lead=buffers - 1)
+    return BackwardLayout(scratch, *launches, span.blocks, shape.launch_blocks(span), job.recurrent_rows)
+
+
+def _dot_room(scratch: Scratch, sets: int, lists: int, sources: int, limit: int) -> jobs.Room:
+    return operands.room(scratch, sets, lists, min(lists * sources, limit) + 4 * lists)
