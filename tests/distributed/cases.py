@@ -55,7 +55,8 @@ def recordings(count, dtype=torch.float32):
 def plain():
     torch.manual_seed(1)
     nn = torch.nn
-    layers = [nn.Linear(6, 8), nn.ReLU(inplace=True), nn.Dropout(0.2), nn.Linear(8, 8), nn.BatchNorm1d(8)]
+    hidden = nn.Linear(8, 8, bias=False)  # Ahead of a batch norm, only rounding would train a bias.
+    layers = [nn.Linear(6, 8), nn.ReLU(inplace=True), nn.Dropout(0.2), hidden, nn.BatchNorm1d(8)]
     return nn.Sequential(*layers, nn.Tanh(), nn.Linear(8, 3))
 
 

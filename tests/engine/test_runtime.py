@@ -116,13 +116,18 @@ def test_a_fallback_says_so_and_a_named_backend_raises():
 
 
 def test_without_torchs_thread_pool_it_warns_and_runs_serially(monkeypatch):
-    layer, x = ff.nn.LIF(20, 30), ff.Events.from_dense(torch.rand(9, 6, 20) < 0.3)
-    expected = layer(x)[1]
-    monkeypatch.setattr(threads, "workers", lambda work, most: min(2, most))
+    layer, x = ff.nn.LIF(20, 300), ff.Events.from_dense(torch.rand(200, 6, 20) < 0.3)
+
+    def run():
+        y, state = layer(x)
+        return state, torch.autograd.grad(y.sum(), layer.input_weight)
+
+    expected = run()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(threads.ctypes, "CDLL", lambda path: object())
     monkeypatch.setattr(threads, "_parallel_for", threads._parallel_for.__wrapped__)
     with pytest.warns(ff.FallbackWarning, match="one thread"):
-        torch.testing.assert_close(layer(x)[1], expected, rtol=0, atol=0)
+        torch.testing.assert_close(run(), expected, rtol=0, atol=0)
 
 
 def test_imports_stay_light_and_a_warm_start_needs_no_compiler():

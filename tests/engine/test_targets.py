@@ -93,7 +93,7 @@ def test_no_kernel_leaves_its_buffers_or_reads_poisoned_scratch(case, checked, m
 def test_packed_weights_and_many_blocks_stay_in_bounds(layer, density, checked, many_threads, monkeypatch):
     monkeypatch.setattr(forward_layout, "BLOCK_ROWS", 16)
     monkeypatch.setattr(forward_layout, "CHUNK_ENTRIES", 1)
-    monkeypatch.setattr(backward_layout, "BLOCK_ROWS", 50)
+    monkeypatch.setattr(backward_layout, "BLOCK_ROWS", (50, 50))
     monkeypatch.setattr(operands, "CACHE_FLOATS", 100)
     monkeypatch.setattr(operands, "LAUNCH_FLOATS", 12_000)
     options = {"recurrent": True} if layer is ff.nn.LIF else {}

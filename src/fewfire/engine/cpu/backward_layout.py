@@ -8,10 +8,12 @@ from fewfire.engine.cpu.layout import Launch, Scratch, Tasks, arguments, round_u
 from fewfire.engine.cpu.operands import Copies, Shape, take
 from fewfire.engine.tracing import Slot
 
-# One tile of a block's gradients fits in cache. It sets the order of summation, so it ignores the threads.
-BLOCK_ROWS = 1024
+# The least and most rows of a block. A short one stays in cache better, but each makes a pass over the
+# weights' gradients. They set the order of summation, so they ignore the threads.
+BLOCK_ROWS = 256, 1024
+_BLOCK_FLOATS = 1 << 17
 _GROUP = 64
-_DOT_USES = 32  # How often the lists of one task should use each row of the input weight.
+_DOT_USES = 96  # How often the lists of one task should use each row of the input weight.
 
 
 class Needed(NamedTuple):
@@ -72,7 +74,8 @@ def backward_layout(
     given = Given(*take(symbols, len(Given._fields)))
     prepare, tasks = Copies("prepare", scratch), Tasks("backward", scratch)
 
-    job.span = span = shape.span(batch, BLOCK_ROWS, given.lengths)
+    longest = max(2 * max(sources, units * shape.recurrent) // 3, _BLOCK_FLOATS // width)
+    job.span = span = shape.span(batch, min(max(longest, BLOCK_ROWS[0]), BLOCK_ROWS[1]), given.lengths)
     rows = span.block_steps * batch
     workers = threads.workers((16 * shape.rows + input_limit + event_limit) * width, rows + width)
     groups = min(round_up(-(-batch // _GROUP), workers), batch)

@@ -56,8 +56,12 @@ class _Writer:
             return ir_tools.load(b, b.gep(base, [I64(offset)]), kind)
 
         self.rows: dict[Slot, Any] = {Slot("emit"): emit, Slot("grad_emit"): emit, Slot("listed"): listed}
+        self.ahead: dict[Slot, Any] = {}  # The next row comes from memory while this one is computed.
         for k, slot in enumerate(streams(kernel)):
-            offset = b.mul(read(table, 16 * k + 8, I64), row if slot.kind in _BY_ROW else sample)
+            stride = read(table, 16 * k + 8, I64)
+            offset = b.mul(stride, row if slot.kind in _BY_ROW else sample)
+            if slot.kind in _BY_ROW and slot.kind != "flag":
+                self.ahead[slot] = stride
             self.rows[slot] = b.inttoptr(b.add(read(table, 16 * k, I64), offset), ir_tools.ADDRESS)
         self.scalars = {}
         for slot in [node.value for node in kernel.nodes if node.op == "load"] + [
@@ -95,6 +99,8 @@ class _Writer:
             offset = b.lshr(unit, I64(3)) if is_mask else b.shl(unit, I64(2))
             return b.gep(self.rows[slot], [offset], source_etype=I8)
 
+        for slot, stride in self.ahead.items():
+            ir_tools.prefetch(b, b.gep(at(slot), [stride], source_etype=I8))
         values: list[Any] = []
         for node in self.kernel.nodes:
             if node.op == "const":

@@ -8,7 +8,7 @@ from fewfire.engine.cpu.layout import HEADER, Launch, Scratch, Tasks, arguments,
 from fewfire.engine.cpu.operands import Copies, Shape, take
 from fewfire.engine.tracing import Slot
 
-BLOCK_ROWS = 1024  # Of a group: enough for a tile of weights to be reused once it is in cache.
+BLOCK_ROWS = 512  # Of a group: enough for a tile of weights to be reused once it is in cache.
 CHUNK_ENTRIES = 4096
 _BLOCK_FLOATS = 1 << 20  # Unless that would be under 128 rows.
 _GROUP = 32
@@ -104,7 +104,7 @@ def forward_layout(shape: Shape, params: int, limit: int, thread_count: int) -> 
     if program.emits:
         *events, collected, first, last = take(arguments(), 6)
         moves = jobs.Collect(span, job.staging, last, collected, jobs.Lists(*events))
-        moves.staging.first_block = first
+        moves.staging.first_block, moves.span.lengths = first, 0  # It is given none of the pass's numbers.
         collect.add("collect_lists", moves, collectors)
     saved_bytes = shape.rows * cell_code.saved_layout(program, units)[1]
     launches = prepare.finish(), tasks.finish(workers), collect.finish(collectors)

@@ -32,6 +32,11 @@ def splat(builder: Any, scalar: Any, lanes: int) -> Any:
     return shuffle(builder, one, one, [0] * lanes)
 
 
+def prefetch(builder: Any, address: Any) -> None:
+    """Starts to load a line into the second-level cache. Any address is allowed."""
+    declare(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+
 def first_lanes(builder: Any, count: Any, lanes: int) -> Any:
     numbers = ir.Constant(ir.VectorType(I32, lanes), list(range(lanes)))
     return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, I32), lanes))

@@ -1,10 +1,11 @@
 """The arguments of each kernel, as C structures. Kernels read the same classes, field by field.
 
-Every field is one 64-bit word. Strides count elements. A row is one step of one sample, numbered `step * batch + sample`.
+Every field is one 64-bit word. Strides count elements. A row is one step of one sample, numbered
+`step * batch + sample`.
 """
 
 import ctypes
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_type_hints
 
 TILE = 64  # Columns whose sums fit in registers, and whose weights fit in one core's cache.
 SYMBOL_SHIFT = 52  # Above this bit, a word of a template names the number to add to it. See `layout`.
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     Ints = Any
     Longs = Any
     Function = Any
-    Array = list
+    _Item = TypeVar("_Item")
+    Array: TypeAlias = Any | list[_Item]
 else:
 
     class Floats(ctypes.c_void_p): ...

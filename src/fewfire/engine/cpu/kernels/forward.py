@@ -12,7 +12,7 @@ from fewfire.engine.cpu.kernels.language import (
     null_floats,
 )
 from fewfire.engine.cpu.kernels.nonzeros import copy_nonzeros
-from fewfire.engine.cpu.kernels.products import prefetch_floats, sum_rows
+from fewfire.engine.cpu.kernels.products import sum_rows
 from fewfire.engine.cpu.kernels.sharing import (
     buffer_of,
     copy_words,
@@ -32,19 +32,17 @@ from fewfire.engine.noise import KEYS
 def _input_sums(
     job: InputSums, out: Floats, block: int, group: int, part: int, parts: int, worker: int
 ) -> None:
-    """A part of the tiles. One stays in cache while all the lists stream past it, and the next comes in."""
+    """A part of the tiles. One stays in cache while all the lists stream past it."""
     weight = job.weight
     start, stop = steps_of(job.span, block)
     first, last = even_share(job.span.batch, group, job.groups)
     copy_nonzeros(job.inputs, job.span, start, stop, first, last, 0, job.room, worker)
     offsets, indices, values = lists_in(job.room.copies, worker)
     rows = (stop - start) * (last - first)
-    pace = weight.tile_stride // max(rows, 1) + 1 if weight.prefetch and offsets[rows] > weight.rows else 0
     first_tile, last_tile = even_share(tile_count(weight.width), part, parts)
     for number in range(first_tile, last_tile):
         tile, width = weight.data + number * weight.tile_stride, weight.width - number * TILE
         for row in range(rows):
-            prefetch_floats(tile + (weight.tile_stride + row * pace), pace)
             sums, at = out + (row * job.currents.row_stride + number * TILE), offsets[row]
             sum_rows(
                 sums,

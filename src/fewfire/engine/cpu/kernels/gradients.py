@@ -74,7 +74,7 @@ def _weight_gradient(job: WeightGradient, round: int, tile: int, part: int, part
 
 def weight_gradients(job: WeightGradients, round: int, part: int, parts: int, worker: int) -> None:
     """One tile, or some of its sources, for each weight. They mostly read the same gradient of currents."""
-    shares = parts // tile_count(job.products.sums.width)
+    shares = parts // tile_count(job.products[0].sums.width)
     for number in range(job.count):
         _weight_gradient(job.products[number], round, part // shares, part % shares, shares)
 

@@ -18,7 +18,7 @@ from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, inf
 from numba.extending import intrinsic, models, register_model
 
 from fewfire.engine.cpu import ir_tools, jobs
-from fewfire.engine.cpu.ir_tools import ADDRESS, I32, I64
+from fewfire.engine.cpu.ir_tools import ADDRESS, I64
 
 # Numba insists on linking its own copy of each function, which never runs, so any address will do.
 binding.add_symbol("fewfire_access", 1)
@@ -58,9 +58,12 @@ _TYPES: dict[Any, Any] = {
 }
 
 
+def _numba_type(kind: Any) -> Any:
+    return _TYPES.get(kind) or Structure(getattr(kind, "item", kind))
+
+
 def signature_of(function: Callable[..., Any]) -> tuple[Any, ...]:
-    hints = get_type_hints(function)
-    return tuple(_TYPES.get(kind) or Structure(kind) for name, kind in hints.items() if name != "return")
+    return tuple(_numba_type(kind) for name, kind in get_type_hints(function).items() if name != "return")
 
 
 def helper(function: Callable[..., Any], inline: bool = False) -> Any:
@@ -72,24 +75,20 @@ def helper(function: Callable[..., Any], inline: bool = False) -> Any:
 inlined = functools.partial(helper, inline=True)
 
 
-def _is_pointer(kind: Any) -> bool:
-    return issubclass(kind, jobs.Array)  # type: ignore[misc]
-
-
 @infer_getattr
 class _Fields(AttributeTemplate):
     key = Structure
 
     def generic_resolve(self, structure: Structure, name: str) -> Any:
         kind = dict(structure.layout._fields_).get(name)
-        return kind and (_TYPES.get(kind) or Structure(kind.item if _is_pointer(kind) else kind))
+        return kind and _numba_type(kind)
 
 
 @lower_getattr_generic(Structure)
 def _field(context: Any, builder: Any, structure: Structure, address: Any, name: str) -> Any:
     address = builder.gep(address, [I64(getattr(structure.layout, name).offset)])
     declared = dict(structure.layout._fields_)[name]
-    kind = _TYPES.get(jobs.Function if _is_pointer(declared) else declared)
+    kind = _TYPES.get(jobs.Function if hasattr(declared, "item") else declared)
     if kind is None:
         return address
     value = builder.load(builder.bitcast(address, context.get_value_type(kind).as_pointer()))
@@ -174,13 +173,7 @@ def atomic_read(_: Any, counter: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
-    """Starts to load a line into the second-level cache. Any address is allowed."""
-
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        ir_tools.declare(builder, "llvm.prefetch.p0", ir.VoidType(), args[0], I32(0), I32(2), I32(1))
-        return context.get_dummy_value()
-
-    return types.none(pointer), code
+    return types.none(pointer), lambda c, builder, s, args: ir_tools.prefetch(builder, args[0])
 
 
 @intrinsic

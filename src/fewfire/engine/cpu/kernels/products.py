@@ -79,7 +79,7 @@ def dot_lists(
     band_rows = (table.rows + bands - 1) // bands
     # The prefetches sweep a tile, one band ahead, in the time that the entries take.
     pace = table.rows * TILE // (entries // 4 + 1) + 1
-    lines = (pace + 15) // 16 if table.prefetch and pace <= TILE else 0
+    lines = (pace + 15) // 16 if table.prefetch and pace <= 2 * TILE else 0
 
     # Each result is stored one turn late, so that the next loads need not wait for it.
     halves, place = zeros(8), sums + (entries + 4 * lists)

@@ -1,6 +1,6 @@
 """Finds a task's share of the work, and its memory."""
 
-from fewfire.engine.cpu.jobs import TILE, Carried, Floats, Ints, Longs, Room, Span, Table
+from fewfire.engine.cpu.jobs import TILE, Array, Carried, Floats, Ints, Longs, Room, Span, Table
 from fewfire.engine.cpu.kernels.language import helper, inlined
 from fewfire.engine.cpu.kernels.vectors import load, store
 
@@ -59,7 +59,7 @@ def copy_words(target: Floats, source: Floats, count: int) -> None:
 
 
 @helper
-def start_carried(carried: Carried, count: int, first: int, last: int, units: int) -> None:
+def start_carried(carried: Array[Carried], count: int, first: int, last: int, units: int) -> None:
     for number in range(count):
         each = carried[number]
         if each.source:
