@@ -15,21 +15,18 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 from speed_delta import delta_rows, streaming_rows
 from speed_epochs import epoch_rows
+from speed_kernels import ceiling_step, task_shares
 from speed_peers import PEERS
 
 import fewfire as ff
 from fewfire.bench.compare import activity
 from fewfire.bench.timing import machine, measure
 from fewfire.bench.workloads import Workload, training_step
-from fewfire.engine.cpu import jobs
-from fewfire.engine.cpu.workspace import Workspace
-from fewfire.events import lists
 
 RESULTS = Path(__file__).with_name("speed.json")
 SMALL, LARGE = Workload((700, 256, 256)), Workload((700, 512, 512))
@@ -45,41 +42,6 @@ def our_step(workload):
     return training_step(lambda: model(events)[0], list(model.parameters()), labels), model, x, labels
 
 
-def ceiling_step():
-    """The kernel that adds rows, alone, on long lists and a tile that fits in cache. Also its additions."""
-    events, weight, repeats = ff.Events.from_dense(torch.rand(1024, 1, 512) < 0.25), torch.rand(512, 256), 20
-    workers = torch.get_num_threads()
-
-    def step():
-        with Workspace() as space:
-            checked = space.lists(lists(events), 1024, 512)
-            tables = space.table(weight, 512, 256, tiled=True), space.block(1024, 256)
-            scratch = space.worker_lists(checked, 1024, workers)
-            job = jobs.InputSums(workers, space.span(1024, 1, None), checked.lists, *tables, scratch)
-            for _ in range(repeats):
-                space.launch("input_sums", job)
-
-    return step, repeats * len(lists(events).indices) * 256
-
-
-def kernel_shares(step):
-    """The share of a step's time in each kernel. The rest is Python and torch."""
-    spent, launch = {}, Workspace.launch
-
-    def timed(space, kernel, job):
-        start = time.perf_counter()
-        launch(space, kernel, job)
-        spent[kernel] = spent.get(kernel, 0) + time.perf_counter() - start
-
-    Workspace.launch, start = timed, time.perf_counter()
-    try:
-        measure({"": step}, rounds=1, seconds=0.3)
-    finally:
-        Workspace.launch = launch
-    total = time.perf_counter() - start
-    return {kernel: seconds / total for kernel, seconds in spent.items()}
-
-
 def spiking_row(workload, peers, rounds=3, explain=False):
     step, model, x, labels = our_step(workload)
     row = {"name": str(workload), **vars(workload), **activity(model, step)._asdict()}
@@ -88,7 +50,7 @@ def spiking_row(workload, peers, rounds=3, explain=False):
         steps["ceiling"], additions = ceiling_step()
     timings = measure({name: step for name, step in steps.items() if step}, rounds, seconds=0.25)
     if explain:
-        row |= {"ceiling": additions / timings.pop("ceiling").median * 1e3, "kernels": kernel_shares(step)}
+        row |= {"ceiling": additions / timings.pop("ceiling").median * 1e3, "kernels": task_shares(step)}
     return row | {"ms": {name: timing._asdict() for name, timing in timings.items()}}
 
 

@@ -10,10 +10,10 @@ from matplotlib.ticker import LogLocator
 DOCS = Path(__file__).parent.parent / "docs"
 GROUPS = json.loads(Path(__file__).with_name("speed.json").read_text())["groups"]
 STAGES = {
-    "Input currents": ["input_sums"],
-    "Time loop, forward": ["forward_steps"],
+    "Forward": ["input_sums", "forward_steps"],
     "Time loop, backward": ["backward_steps"],
-    "Weight and input gradients": ["backward_products"],
+    "Input's gradient": ["input_gradient"],
+    "Weight gradients": ["weight_gradients"],
     "Lists and packing": ["check_lists", "pack", "collect_lists", "list_columns", "dropout_scale"],
 }
 
@@ -80,7 +80,7 @@ def ceiling():
         body.append(
             [network(row), *counts, *(f"{share:.0%}" for share in (reached, *shares, 1 - sum(shares)))]
         )
-    return table(["Network", "Operations", "Ceiling", "Reached", *STAGES, "Python and torch"], body)
+    return table(["Network", "Operations", "Ceiling", "Reached", *STAGES, "Python, torch and waiting"], body)
 
 
 def dense():

@@ -84,9 +84,12 @@ def _sources_key() -> str:
 
 def _run_numba() -> bytes:
     print("fewfire: compiling the CPU kernels, once for this machine", file=sys.stderr, flush=True)
-    from fewfire.engine.cpu.kernels import kernel_modules
+    from fewfire.engine.cpu import numba_settings
 
-    return json.dumps(kernel_modules()).encode()
+    with numba_settings.for_kernels():
+        from fewfire.engine.cpu.kernels import kernel_modules  # Its helpers compile as they are imported.
+
+        return json.dumps(kernel_modules()).encode()
 
 
 def kernel_object(target: machine.Target, check: str | None = None) -> bytes:
