@@ -1,5 +1,6 @@
 """Choosing a schedule for a budget, and keeping to it."""
 
+import gc
 import math
 import re
 
@@ -7,11 +8,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree
 
 import fewfire as ff
 from fewfire.checkpoint import Double, Hierarchical, Host, Remote, Standard
 from fewfire.checkpoint._costs import Costs, Timing
 from fewfire.checkpoint._planner import Planner, RemoteMemory
+from fewfire.checkpoint._probe import observing
 from fewfire.checkpoint._sizes import format_size, parse_size
 from fewfire.nn import Checkpointed
 from tests.checkpoint.compare import assert_same, spikes, spiking
@@ -161,3 +165,19 @@ def test_output_events_that_outgrow_the_budget_are_refused():
     x[200:] = 1
     with pytest.raises(ValueError, match="pass loss="):
         Checkpointed(layer, memory=2 * parse_size(least_budget(layer, x)))(x)
+
+
+@pytest.mark.parametrize("kind", [ff.nn.LIF, ff.nn.EGRU, ff.nn.DeltaLSTM])
+def test_a_call_leaves_nothing_behind(kind):
+    long = Checkpointed(ff.nn.Sequential(kind(5, 8), ff.nn.Readout(8, 2)), "standard")
+    made = []
+
+    def note(call, result):
+        tensors = [*result.outputs, *result.state.values(), *_pytree.tree_leaves(result.events or [])]
+        made.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in tensors)
+
+    with ff.backend("cpu"), observing(note):
+        long(torch.randn(100, 2, 5))[0].sum().backward()
+    gc.collect()
+    assert made
+    assert all(storage.expired() for storage in made)

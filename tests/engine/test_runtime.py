@@ -190,3 +190,11 @@ def test_the_pool_learns_a_repeating_cycle(monkeypatch):
         for megabytes in (3, 9, 27):
             buffers.empty((megabytes << 20,), torch.uint8)
     assert not mapped
+
+
+def test_scratch_of_different_sizes_ends_up_in_one_block():
+    buffers = pool.Pool()
+    for megabytes in (3, 5, 7):
+        address = buffers.empty((megabytes << 20,), torch.uint8, "scratch").data_ptr()
+    assert buffers.empty((1 << 20,), torch.uint8, "scratch").data_ptr() == address
+    assert buffers.empty((7 << 20,), torch.uint8).data_ptr() != address

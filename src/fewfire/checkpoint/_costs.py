@@ -20,6 +20,7 @@ class Costs:
     entries: float  # Listed by all layers in one step.
     slots: float  # The entries of one step if every unit were listed.
     entry: float  # For each of those entries.
+    weight_sums: float = 0  # Partial sums of their gradients, as far as `weights` leaves no room for them.
     block_step: float = 0  # Scratch for each step of a block, of which a layer has one at a time.
     block_steps: float = 0
     output: float = 0  # For each step of the whole sequence: a dense output and its gradient.
@@ -37,7 +38,9 @@ class Costs:
 
     def span(self, steps: int) -> float:
         """One forward and backward pass over so many steps."""
-        scratch = self.fixed + self.weights + self.block_step * min(steps, self.block_steps)
+        scratch = (
+            self.fixed + self.weights + self.weight_sums + self.block_step * min(steps, self.block_steps)
+        )
         return self.gradients + self.step * steps + self.entry * self.allowed_entries(steps) + scratch
 
     def chunked(self) -> "Costs":

@@ -135,7 +135,8 @@ def _row(planner: Planner, kind: str, budget: int | None, weight_growth: Callabl
 def _widened(planner: Planner, width: float, weights: float) -> Planner:
     costs, linear = planner.costs, ("snapshot", "step", "entries", "slots", "block_step")
     scaled: dict[str, Any] = {name: getattr(costs, name) * width for name in linear}
-    costs = replace(costs, weights=costs.weights * weights, gradients=costs.gradients * weights, **scaled)
+    scaled |= {name: getattr(costs, name) * weights for name in ("weights", "weight_sums", "gradients")}
+    costs = replace(costs, **scaled)
     timing = Timing(*(seconds * weights for seconds in vars(planner.timing).values()))
     return replace(planner, costs=costs, timing=timing)
 

@@ -6,6 +6,7 @@ rounding: a resumed run can equal a straight one.
 
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,14 +50,18 @@ def observing(observe: Callable[[engine.Call, engine.Result], None]) -> Iterator
 
 @dataclass
 class _Tally:
-    """What one span leaves behind."""
+    """What one span leaves behind. The span's graph holds this, so this holds only detached results."""
 
     held: dict[int, Tensor] = field(default_factory=dict)  # By address. Holding them keeps that unique.
     elsewhere: list[Tensor] = field(default_factory=list)  # Counted in another way, or there already.
+    saves: Counter[int] = field(default_factory=Counter)
+    shared_weights: int = 0  # Two operators use these, and each makes a gradient.
+    bytes: float = 0
     passing: int = 0  # The largest dense tensor that is made and dropped again.
     last_record: Tensor | None = None  # A fused layer saves all that its steps need as one run of bytes.
     layers: float = 0  # The records of our layers, and their dense outputs with the gradients of those.
     currents: int = 0  # Those of the widest layer.
+    weights: int = 0  # Those of the largest.
     entries: int = 0
     slots: int = 0
     nodes: int = 0
@@ -70,17 +75,20 @@ class _Tally:
             self.last_record = tensor
         if tensor.layout == torch.strided:
             address = tensor.data_ptr()
+            self.saves[address] += 1
             self.held[address] = max(tensor, self.held.get(address, tensor), key=lambda view: view.nbytes)
         return tensor
 
     def layer(self, call: engine.Call, result: engine.Result) -> None:
         if result.events is not None:
             self.hold(lists(result.events).offsets)
-            self.elsewhere += lists(result.events)[1:]
+            self.elsewhere += [tensor.detach() for tensor in lists(result.events)[1:]]
             self.entries += len(values(result.events))
             self.slots += result.events.shape.numel()
         currents = call.inputs.shape[:2].numel() * call.cell.gates * call.units * call.inputs.dtype.itemsize
         self.currents = max(self.currents, currents)
+        weights = (call.input_weight, call.recurrent_weight)
+        self.weights = max(self.weights, sum(w.nbytes for w in weights if w is not None))
         if isinstance(call.inputs, Tensor):  # They exist for the whole span, and not just for a block.
             self.passing = max(self.passing, currents)
         self.layers += 2 * sum(output.nbytes for output in result.outputs)
@@ -89,11 +97,13 @@ class _Tally:
             self.elsewhere.append(self.last_record)
             self.last_record = None
 
-    def bytes(self) -> float:
+    def close(self) -> None:
+        """Counts the bytes, and lets go of them before the next span runs."""
         skipped = {t.untyped_storage().data_ptr() for t in self.elsewhere if t.layout == torch.strided}
         sizes = [t.nbytes for t in self.held.values() if t.untyped_storage().data_ptr() not in skipped]
         # A backward operator holds the gradients of its output and of its input, beside what was saved.
-        return self.layers + sum(sizes) + 2 * max([self.passing, *sizes]) + self.nodes * _NODE_BYTES
+        self.bytes = self.layers + sum(sizes) + 2 * max([self.passing, *sizes]) + self.nodes * _NODE_BYTES
+        self.held, self.elsewhere, self.last_record = {}, [], None
 
 
 def _tally(problem: Problem, state: Any, start: int, stop: int) -> tuple[_Tally, Any]:
@@ -103,6 +113,8 @@ def _tally(problem: Problem, state: Any, start: int, stop: int) -> tuple[_Tally,
     with observing(tally.layer), torch.autograd.graph.saved_tensors_hooks(tally.hold, lambda tensor: tensor):
         x = problem.read(start, stop)
         y, state = problem.run(x, state, start, stop)
+    shared = [w for w in problem.weights().values() if w.requires_grad and tally.saves[w.data_ptr()] > 1]
+    tally.shared_weights = sum(weight.nbytes for weight in shared)
     if isinstance(problem.x, Tensor | Events):
         tally.elsewhere += [t for t in _pytree.tree_leaves(problem.x) if t.dtype != torch.int64]
         tally.input = values(x).nbytes * x.requires_grad
@@ -114,7 +126,8 @@ def _tally(problem: Problem, state: Any, start: int, stop: int) -> tuple[_Tally,
         for part in sequences(y)[0]:
             tally.output += (lists(part).offsets if isinstance(part, Events) else part).nbytes
             tally.output_entries += len(values(part)) * isinstance(part, Events)
-    return tally, state
+    tally.close()
+    return tally, _pytree.tree_map_only(Tensor, Tensor.detach, state)
 
 
 def _batch(problem: Problem) -> int:
@@ -139,19 +152,20 @@ def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
         few, _ = _tally(problem, state, later, later + short)
         many, _ = _tally(problem, state, later, later + long)
 
-    step = max((many.bytes() - few.bytes()) / (long - short), 0) if long > short else many.bytes()
+    step = max((many.bytes - few.bytes) / (long - short), 0) if long > short else many.bytes
     weights = sum(weight.nbytes for weight in problem.weights().values())
     gradients = backward * sum(w.nbytes for w in problem.weights().values() if w.requires_grad)
     snapshot = snapshot_size(state, problem.device)
     costs = Costs(
-        fixed=_SCRATCH_BYTES + _WORKING_STATES * snapshot + max(many.bytes() - step * long, 0),
+        fixed=_SCRATCH_BYTES + _WORKING_STATES * snapshot + max(many.bytes - step * long, 0),
         weights=weights,
-        gradients=gradients,
+        gradients=_POOL_SLACK * gradients,
         snapshot=backward * snapshot,
         step=step,
         entries=max(warming.entries, many.entries) / long,
         slots=many.slots / long,
         entry=_ENTRY_BYTES,
+        weight_sums=backward * (max(2 * _POOL_SLACK * many.weights - weights, 0) + many.shared_weights),
         block_step=2 * many.currents / long,  # The currents, and their gradient.
         block_steps=_BLOCK_ROWS * torch.get_num_threads() / max(_batch(problem), 1),
         output=(1 + backward) * many.output / long,

@@ -6,7 +6,7 @@ import math
 import mmap
 import threading
 import weakref
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -21,9 +21,15 @@ _REMEMBERED = 64
 _DTYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int64: np.int64, torch.uint8: np.uint8}
 
 
+# Scratch is given back within a call, so calls of very different sizes can share a block. Sparse scratch is
+# room for a worst case, of which only the touched pages should become resident.
+Use = Literal["result", "scratch", "sparse scratch"]
+_OVERSIZE: dict[Use, int] = {"result": 2, "scratch": 16, "sparse scratch": 16}
+
+
 class _Block(NamedTuple):
     memory: mmap.mmap
-    sparse: bool
+    use: Use
     last_request: int
 
 
@@ -34,41 +40,45 @@ class Pool:
         self._idle: list[_Block] = []
         self._returned: collections.deque[_Block] = collections.deque()  # Finalisers must not take the lock.
         self._lent = self._requests = 0
-        self._freed: collections.deque[tuple[int, bool]] = collections.deque(maxlen=_REMEMBERED)
+        self._freed: collections.deque[tuple[int, Use]] = collections.deque(maxlen=_REMEMBERED)
         self._regretted = 0  # Bytes that were freed and soon needed again. So much more may stay idle.
         self._lock = threading.Lock()
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, sparse: bool = False) -> Tensor:
-        """`sparse` marks room for a worst case, of which only the touched pages should become resident."""
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, use: Use = "result") -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALL:
             return torch.empty(shape, dtype=dtype, device="cpu")
         with self._lock:
-            block = self._take(size, sparse)
+            block = self._take(size, use)
         array = np.ndarray(shape, _DTYPES[dtype], block.memory)
         if len(block.memory) <= _IDLE_LIMIT:
             weakref.finalize(array, self._returned.append, block).atexit = False
         return torch.from_numpy(array)
 
-    def _take(self, size: int, sparse: bool) -> _Block:
+    def _take(self, size: int, use: Use) -> _Block:
         self._requests += 1
         while self._returned:
             self._idle.append(self._returned.popleft())
             self._lent -= len(self._idle[-1].memory)
-        fitting = [b for b in self._idle if b.sparse == sparse and size <= len(b.memory) <= 2 * size]
+        largest = _OVERSIZE[use] * size
+        fitting = [b for b in self._idle if b.use == use and size <= len(b.memory) <= largest]
         if fitting:
             block = min(reversed(fitting), key=lambda b: len(b.memory))  # The latest is likeliest in cache.
             self._idle.remove(block)
             self._trim(_IDLE_LIMIT)
         else:
-            if missed := [f for f in self._freed if f[1] == sparse and size <= f[0] <= 2 * size]:
+            if use != "result":  # The new block will do their work.
+                outgrown = range(size // 8, size)
+                self._idle = [b for b in self._idle if b.use != use or len(b.memory) not in outgrown]
+            if missed := [f for f in self._freed if f[1] == use and size <= f[0] <= largest]:
                 self._freed.remove(missed[-1])
                 self._regretted += missed[-1][0]
             self._trim(min(max(_IDLE_FLOOR, self._lent) + self._regretted, _IDLE_LIMIT))
-            block = _Block(_map(size + size // 8, sparse), sparse, 0)  # The next batch will differ a little.
+            room = size + size // 8  # The next batch will differ a little.
+            block = _Block(_map(room, use == "sparse scratch"), use, 0)
         if len(block.memory) <= _IDLE_LIMIT:
             self._lent += len(block.memory)
-        return block._replace(last_request=self._requests)
+        return _Block(block.memory, use, self._requests)
 
     def _trim(self, limit: int) -> None:
         idle = sum(len(block.memory) for block in self._idle)
@@ -78,7 +88,7 @@ class Pool:
             if block.last_request < self._requests - _IDLE_REQUESTS:
                 self._regretted = max(self._regretted - len(block.memory), 0)
             else:
-                self._freed.append((len(block.memory), block.sparse))
+                self._freed.append((len(block.memory), block.use))
 
 
 def _map(size: int, sparse: bool) -> mmap.mmap:

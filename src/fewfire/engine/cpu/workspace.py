@@ -12,9 +12,9 @@ from fewfire.engine.cpu import bounds, library, pool, threads
 from fewfire.engine.cpu.layout import HEADER, Launch, Scratch
 from fewfire.events import Lists
 
-_SLAB = 8 << 20
+_SLABS: dict[pool.Use, int] = {"scratch": 2 << 20, "sparse scratch": 8 << 20}
 # Small passes take turns with these, so their scratch is likely to be in cache.
-_idle_slabs: list[tuple[Tensor, Tensor]] = []
+_idle_slabs: list[list[Tensor]] = []
 
 
 class Workspace:
@@ -30,13 +30,11 @@ class Workspace:
         try:
             self._slabs = _idle_slabs.pop()
         except IndexError:
-            self._slabs = pool.empty((_SLAB,), torch.uint8), pool.empty((_SLAB,), torch.uint8, sparse=True)
-        dense, sparse = self._slabs
-        dense_bytes, sparse_bytes = self._scratch.bytes.values()
-        if dense_bytes > _SLAB:
-            dense = pool.empty((dense_bytes,), torch.uint8)
-        if sparse_bytes > _SLAB:
-            sparse = pool.empty((sparse_bytes,), torch.uint8, sparse=True)
+            self._slabs = [pool.empty((size,), torch.uint8, use) for use, size in _SLABS.items()]
+        dense, sparse = [
+            slab if size <= _SLABS[use] else pool.empty((size,), torch.uint8, use)
+            for slab, size, use in zip(self._slabs, self._scratch.bytes.values(), _SLABS, strict=True)
+        ]
         self._kept += dense, sparse
         self._dense, self._sparse = dense.data_ptr(), sparse.data_ptr()
         if bounds.enabled:
