@@ -142,3 +142,27 @@ def test_the_span_changes_no_bit_of_the_forward_pass():
     for t in range(len(x)):  # Single steps read weights in place, where the whole packs them.
         _, state = layer(x[t : t + 1], state)
     torch.testing.assert_close(state, whole, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("batch", [1, 2, 9])
+@pytest.mark.parametrize("kind", [ff.nn.AdLIF, ff.nn.DeltaGRU])
+def test_no_split_of_the_queue_changes_a_bit(kind, batch, monkeypatch):
+    """Many more threads than cores, so that tasks overtake one another, with one launch or several."""
+    monkeypatch.setattr(forward_layout, "BLOCK_ROWS", 8)
+    monkeypatch.setattr(backward_layout, "BLOCK_ROWS", (20, 20))
+    monkeypatch.setattr(threads, "_WORK_FOR_A_THREAD", 1)
+    options = {"recurrent": True} if kind is ff.nn.AdLIF else {}
+    model = ff.nn.Sequential(kind(30, 150, **options), kind(150, 70, **options), ff.nn.Readout(70, 3))
+    x, lengths = ff.Events.from_dense(torch.rand(90, batch, 30) < 0.3), torch.randint(60, 91, (batch,))
+    weights, results, original = [p for p in model.parameters() if p.ndim == 2], [], torch.get_num_threads()
+    try:
+        for count, launch_floats in [(1, 1 << 30), (2, 1 << 30), (3, 10_000), (16, 1 << 30), (64, 30_000)]:
+            torch.set_num_threads(count)
+            monkeypatch.setattr(operands, "LAUNCH_FLOATS", launch_floats)
+            y, state = model(x, lengths=lengths)
+            results.append([y, *tree_leaves(state), *torch.autograd.grad(y.sum(), weights)])
+    finally:
+        torch.set_num_threads(original)
+    assert all(gradient.any() for gradient in results[0][-len(weights) :])
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], rtol=0, atol=0)
