@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-from fewfire.engine.cpu import ir_tools
+from fewfire.engine.cpu import ir_tools, machine
 from fewfire.engine.cpu.ir_tools import F32, I8, I32, I64, shuffle
 from fewfire.engine.cpu.kernels.language import operation
 
@@ -101,30 +101,34 @@ def fold(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def dot(_: Any, a: Any, b: Any) -> Any:
-    """Eight lanes that add up to the dot product."""
+    """One register's lanes, which add up to the dot product."""
+    lanes = machine.host().lanes
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         first, *rest = ([_piece(builder, vector, k, 16) for vector in args] for k in range(0, a.lanes, 16))
         total = builder.fmul(*first)
         for factors in rest:
             total = ir_tools.vector_intrinsic(builder, "fmuladd", *factors, total)
-        return _fold(builder, total)
+        return total if lanes == 16 else _fold(builder, total)
 
-    return Vector(8)(a, b), code
+    return Vector(lanes)(a, b), code
 
 
 @intrinsic
 def half_totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """Eight lanes, of which k and k + 4 add up to the sum of the k-th vector. No shuffle crosses 128 bits."""
+    """Eight lanes, of which k and k + 4 add up to the sum of the k-th vector. It shuffles within 128 bits."""
+    n = a.lanes
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def merge(x: Any, y: Any, *, lanes: list[int]) -> Any:
-            low = [*lanes, *(lane + 4 for lane in lanes)]
+            low = [start + lane for start in range(0, n, 4) for lane in lanes]
             return builder.fadd(
                 shuffle(builder, x, y, low), shuffle(builder, x, y, [lane + 2 for lane in low])
             )
 
-        return merge(*(merge(*pair, lanes=[0, 8, 1, 9]) for pair in (args[:2], args[2:])), lanes=[0, 1, 8, 9])
+        pairs = [merge(*pair, lanes=[0, n, 1, n + 1]) for pair in (args[:2], args[2:])]
+        totals = merge(*pairs, lanes=[0, 1, n, n + 1])
+        return totals if n == 8 else _fold(builder, totals)
 
     return Vector(8)(a, b, c, d), code
 
