@@ -78,12 +78,12 @@ def scaling_rows():
     def on_threads(count, step):
         return lambda: (torch.set_num_threads(count), step())
 
-    for workload in (SMALL, LARGE, NMNIST):
-        step = our_step(workload)[0]
+    steps = {str(workload): our_step(workload)[0] for workload in (SMALL, LARGE, NMNIST)}
+    for name, step in (steps | {"The kernel that adds rows, alone": ceiling_step()[0]}).items():
         timings = measure(
-            {"one thread": on_threads(1, step), "all threads": on_threads(threads, step)}, rounds=7
+            {"one thread": on_threads(1, step), "all threads": on_threads(threads, step)}, rounds=15
         )
-        yield {"name": str(workload), "ms": {name: timing._asdict() for name, timing in timings.items()}}
+        yield {"name": name, "ms": {label: timing._asdict() for label, timing in timings.items()}}
 
 
 def start_rows():
