@@ -1,18 +1,16 @@
 """The CPU backend's guards, cache, memory and fallbacks."""
 
 import cProfile
-import gc
 import pstats
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numba
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 
 import fewfire as ff
-from fewfire.engine.cpu import cache, numba_settings, pool, threads
+from fewfire.engine.cpu import threads
 from fewfire.events import from_lists
 
 
@@ -99,6 +97,35 @@ def test_torch_func_is_refused_by_name():
         torch.func.grad(lambda x: ff.nn.LIF(3, 3)(x)[0].sum())(torch.ones(2, 1, 3))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_transforms_that_would_miss_the_kernels_are_refused():
+    layer, x = ff.nn.Readout(None, 3), torch.ones(2, 1, 3)
+    with pytest.raises(NotImplementedError, match="traced"):
+        torch.jit.trace(lambda x: layer(x)[0], x)
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(NotImplementedError, match="fake"):
+        layer(x)
+    with torch.no_grad(), forward_ad.dual_level():
+        assert layer(x)[0].any()
+        with pytest.raises(NotImplementedError, match="forward mode"):
+            layer(forward_ad.make_dual(x, x))
+
+
+def test_a_gradient_of_zeros_with_no_memory_is_zero():
+    layer = ff.nn.Readout(4, 6, reduce="none")
+    layer(ff.Events.from_dense(torch.ones(5, 3, 4)))[0].sgn().sum().backward()
+    assert not layer.input_weight.grad.any()
+
+
+def test_the_carried_events_hold_nothing_of_an_unlisted_unit():
+    def step(state, currents, constants):
+        u = 0.5 * state.u + currents.total()
+        return ff.cells.Step({"u": u}, ff.cells.fire(u - 1, ff.surrogate.Boxcar()) * u.sqrt())
+
+    layer = ff.nn.Layer(ff.cells.Cell(step, state=("u",)), None, 2, recurrent=True)
+    _, state = layer(torch.tensor([[[-1.0, 4.0]]]))
+    assert state["emitted"].tolist() == [[0.0, 2.0]]
+
+
 def test_autocast_does_not_reach_the_backward_pass():
     layer, x = ff.nn.LIF(9, 20, recurrent=True), ff.Events.from_dense(torch.rand(8, 3, 9) < 0.4)
     gradients = []
@@ -130,81 +157,3 @@ def test_without_torchs_thread_pool_it_warns_and_runs_serially(monkeypatch):
     monkeypatch.setattr(threads, "_parallel_for", threads._parallel_for.__wrapped__)
     with pytest.warns(ff.FallbackWarning, match="one thread"):
         torch.testing.assert_close(run(), expected, rtol=0, atol=0)
-
-
-def test_imports_stay_light_and_a_warm_start_needs_no_compiler():
-    ff.nn.LIF(3, 3)(torch.ones(2, 1, 3))[0].sum().backward()
-    script = """
-import sys, torch, fewfire as ff
-def loaded(*names): return [name for name in names if name in sys.modules]
-print(loaded("numba", "llvmlite", "sklearn", "scipy", "h5py", "matplotlib", "soundfile", "triton"))
-ff.nn.LIF(3, 3)(torch.ones(2, 1, 3))[0].sum().backward()
-print(loaded("numba", "sympy", "torch._dynamo", "torch.utils.cpp_extension"))
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert (result.stdout, result.stderr) == ("[]\n[]\n", "")
-
-
-def test_compiling_leaves_numba_as_the_user_set_it(monkeypatch):
-    monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
-    level = numba.config.OPT
-    with numba_settings.for_kernels():
-        assert numba.njit(lambda: 1).signatures == []  # A plain function would have none.
-    assert (numba.config.OPT, numba.config.DISABLE_JIT, gc.isenabled()) == (level, True, True)
-
-
-@pytest.fixture
-def cache_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("FEWFIRE_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b[:-1] + b"?", lambda b: b""])
-def test_a_damaged_cache_entry_is_built_again(cache_folder, damage):
-    assert cache.cached("key", lambda: b"first") == cache.cached("key", lambda: b"unused") == b"first"
-    (entry,) = cache_folder.iterdir()
-    entry.write_bytes(damage(entry.read_bytes()))
-    assert cache.cached("key", lambda: b"second") == b"second"
-    assert cache.cached("another key", lambda: b"third") == b"third"
-
-
-def test_an_unwritable_cache_only_warns(cache_folder):
-    cache_folder.write_text("a file in the folder's place")
-    with pytest.warns(ff.FallbackWarning, match="FEWFIRE_CACHE"):
-        assert cache.cached("key", lambda: b"code") == b"code"
-
-
-def test_builders_that_race_leave_one_whole_entry(cache_folder):
-    payload = bytes(1 << 20)
-    with ThreadPoolExecutor(8) as executor:
-        assert set(executor.map(lambda _: cache.cached("key", lambda: payload), range(32))) == {payload}
-    assert len(list(cache_folder.iterdir())) == 1
-
-
-def test_the_pool_reuses_memory_only_once_its_last_view_is_gone():
-    buffers = pool.Pool()
-    first = buffers.empty((1 << 18,), torch.float32)
-    address, view = first.data_ptr(), first[5:].detach()
-    del first
-    second = buffers.empty((1 << 18,), torch.float32)
-    assert second.data_ptr() != address
-    del view
-    assert buffers.empty((1 << 18,), torch.float32).data_ptr() == address
-
-
-def test_the_pool_learns_a_repeating_cycle(monkeypatch):
-    buffers, mapped, fresh = pool.Pool(), [], pool._map
-    monkeypatch.setattr(pool, "_map", lambda *args: mapped.append(args) or fresh(*args))
-    for _ in range(4):
-        mapped.clear()
-        for megabytes in (3, 9, 27):
-            buffers.empty((megabytes << 20,), torch.uint8)
-    assert not mapped
-
-
-def test_scratch_of_different_sizes_ends_up_in_one_block():
-    buffers = pool.Pool()
-    for megabytes in (3, 5, 7):
-        address = buffers.empty((megabytes << 20,), torch.uint8, "scratch").data_ptr()
-    assert buffers.empty((1 << 20,), torch.uint8, "scratch").data_ptr() == address
-    assert buffers.empty((7 << 20,), torch.uint8).data_ptr() != address

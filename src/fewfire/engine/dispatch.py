@@ -23,8 +23,8 @@ def run(call: Call, owner: object = None) -> Result:
         with torch.autocast(device.type, enabled=False):  # Half precision would flip spikes.
             return run(call, owner)
     name = backends.choose(dtype, device)
-    if name != "reference" and torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(f"the {name} backend does not support torch.func; use torch.autograd")
+    if name != "reference":
+        _refuse_transforms(name)
     backend = backends.load(name)
     inputs, weight = call.inputs, call.input_weight
     if isinstance(inputs, Tensor) and weight is not None:
@@ -41,6 +41,16 @@ def run(call: Call, owner: object = None) -> Result:
     for observe in observers:
         observe(owner, name, call, result)
     return result
+
+
+def _refuse_transforms(backend: str) -> None:
+    """They see only torch's operators, and would miss the kernels or hand them tensors with no memory."""
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(f"the {backend} backend does not support torch.func; use torch.autograd")
+    if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        raise NotImplementedError(
+            f"the {backend} backend cannot be traced or run on fake tensors; to deploy a network, use NIR"
+        )
 
 
 def dropout(x: Sequence, p: float, seed: Tensor, step: Tensor) -> Sequence:

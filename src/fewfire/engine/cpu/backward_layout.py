@@ -117,7 +117,10 @@ def backward_layout(
     def weight_gradient(
         lists: Listed, limit: int, delay: int, grads: jobs.Table, count: int, result: int, transposed: bool
     ) -> jobs.WeightGradient:
-        sums = operands.in_tiles(scratch, count, width, buffers=span.blocks > 1 or transposed)
+        if width <= jobs.TILE and not transposed:
+            sums = operands.in_place(result, count, width)
+        else:
+            sums = operands.in_tiles(scratch, count, width, buffers=span.blocks > 1 or transposed)
         nonzeros = operands.nonzero_room(scratch, workers, rows, count, limit)
         columns = operands.room(scratch, buffers, count + 2, min(rows * count, limit))
         listed = jobs.Lists(*lists[:3])

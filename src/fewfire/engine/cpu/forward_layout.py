@@ -57,7 +57,8 @@ def forward_layout(shape: Shape, params: int, limit: int, thread_count: int) -> 
     least = workers if together or workers == 1 else 2 * workers
     groups = min(max(round_up(-(-batch // _GROUP), workers), least), batch)
     group = -(-batch // max(groups, 1))
-    span = shape.span(group, min(BLOCK_ROWS, max(_BLOCK_FLOATS // width, 128)), given.lengths)
+    within_launch = max(operands.LAUNCH_FLOATS // (max(groups, 1) * width), 1)
+    span = shape.span(group, min(BLOCK_ROWS, max(_BLOCK_FLOATS // width, 128), within_launch), given.lengths)
     launch_blocks = shape.launch_blocks(span)
     launch_rows = launch_blocks * span.block_steps * batch
     if program.emits:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fewfire.engine import tracing
 from fewfire.engine.call import Call, Cap, Result
@@ -57,7 +58,10 @@ def run(call: Call) -> Result:
         _transposed(recurrent_weight),
     )
     settings = _Settings(shape, scalars, cap, offsets, indices, lengths)
-    results = _Layer.apply(settings, *tensors) if differentiable else _Layer.forward(None, settings, *tensors)
+    through_autograd = differentiable or forward_ad._current_level >= 0  # It refuses a tangent.
+    results = (
+        _Layer.apply(settings, *tensors) if through_autograd else _Layer.forward(None, settings, *tensors)
+    )
     events = Events(Lists(*results[:3]), torch.Size((steps, batch, units))) if program.emits else None
     first_state = 5 + program.outputs
     state = dict(zip(cell.state, results[first_state:], strict=True))

@@ -38,7 +38,9 @@ class Pool:
 
     def __init__(self) -> None:
         self._idle: list[_Block] = []
-        self._returned: collections.deque[_Block] = collections.deque()  # Finalisers must not take the lock.
+        self._loans: dict[int, tuple[weakref.ref[np.ndarray], _Block]] = {}  # By the id of the reference.
+        # A dying array only appends here: Python code would need the lock, and could swallow a Ctrl-C.
+        self._returned: collections.deque[weakref.ref[np.ndarray]] = collections.deque()
         self._lent = self._requests = 0
         self._freed: collections.deque[tuple[int, Use]] = collections.deque(maxlen=_REMEMBERED)
         self._regretted = 0  # Bytes that were freed and soon needed again. So much more may stay idle.
@@ -52,14 +54,16 @@ class Pool:
             block = self._take(size, use)
         array = np.ndarray(shape, _DTYPES[dtype], block.memory)
         if len(block.memory) <= _IDLE_LIMIT:
-            weakref.finalize(array, self._returned.append, block).atexit = False
+            reference = weakref.ref(array, self._returned.append)
+            self._loans[id(reference)] = reference, block
         return torch.from_numpy(array)
 
     def _take(self, size: int, use: Use) -> _Block:
         self._requests += 1
         while self._returned:
-            self._idle.append(self._returned.popleft())
-            self._lent -= len(self._idle[-1].memory)
+            if loan := self._loans.pop(id(self._returned.popleft()), None):  # An interrupt may have lost it.
+                self._idle.append(loan[1])
+                self._lent -= len(loan[1].memory)
         largest = _OVERSIZE[use] * size
         fitting = [b for b in self._idle if b.use == use and size <= len(b.memory) <= largest]
         if fitting:

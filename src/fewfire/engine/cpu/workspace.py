@@ -82,6 +82,10 @@ class Workspace:
             )
         if not tensor.is_contiguous() or tensor.is_neg():
             tensor = tensor.contiguous().resolve_neg()
+        if not tensor.data_ptr() and tensor.numel():
+            if not tensor._is_zerotensor():  # Some gradients are such zeros, with no memory behind them.
+                raise ValueError(f"the cpu backend got a tensor of shape {list(shape)} that has no memory")
+            tensor = torch.zeros(shape, dtype=dtype, device="cpu")
         self._kept.append(tensor)
         if bounds.enabled:
             self._regions.append((tensor.data_ptr(), tensor.nbytes))

@@ -121,6 +121,7 @@ class Scan(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         products.check_first_order()
         params, weight, emitted, lengths, saved, flags, segments, indices, values = ctx.saved_tensors
+        grads = tuple(None if g is None or g._is_zerotensor() else g for g in grads)  # Those have no memory.
         grad_state, grad_outputs, grad_last, grad_values, *_ = grads
         plan: Plan = ctx.plan
         program, loop, zeros = plan.program, plan.loop, params.new_zeros

@@ -1,7 +1,9 @@
 """Traces a cell and its backward pass."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import torch
@@ -35,14 +37,25 @@ class Program:
 
 @functools.lru_cache(maxsize=512)
 def program(cell: Cell, signature: Signature, recurrent: bool, differentiable: bool) -> Program:
-    # A new thread has none of the caller's grad mode, autocast, saved-tensor hooks or dispatch modes.
-    with ThreadPoolExecutor(1) as thread:
-        first, second = thread.map(
-            functools.partial(_trace, cell, signature, recurrent, differentiable), _SHAPES
-        )
+    trace = functools.partial(_trace, cell, signature, recurrent, differentiable)
+    first, second = _on_a_new_thread(lambda: [trace(shape) for shape in _SHAPES])
     if repr(first) != repr(second):  # As text, a NaN constant equals itself.
         raise UnsupportedOperator("it depends on a tensor's shape, or is not pure; pass sizes as constants")
     return first
+
+
+def _on_a_new_thread(work: Callable[[], list[Program]]) -> list[Program]:
+    """It has none of the caller's grad mode, autocast, saved-tensor hooks or dispatch modes."""
+    future: Future[list[Program]] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run).start()  # An executor would refuse once the main thread has ended.
+    return future.result()
 
 
 def _trace(

@@ -15,7 +15,6 @@ from fewfire.engine.cpu.kernels.nonzeros import copy_nonzeros
 from fewfire.engine.cpu.kernels.products import sum_rows
 from fewfire.engine.cpu.kernels.sharing import (
     buffer_of,
-    copy_words,
     even_share,
     length_of,
     lists_in,
@@ -66,7 +65,7 @@ def input_sums(job: InputSums, block: int, part: int, parts: int, worker: int) -
 
 @helper
 def _apply_cap(
-    cap: Cap, sample: int, step: int, indices: Ints, values: Floats, count: int, emit: Floats, keys: Longs
+    cap: Cap, sample: int, step: int, indices: Ints, values: Floats, count: int, keys: Longs
 ) -> None:
     """Keeps the entries of lowest key, in order."""
     row_key = row_keys(cap.seed[sample], cap.step[sample] + step)
@@ -86,7 +85,6 @@ def _apply_cap(
             kept += 1
         else:
             cap.dropped[2 * sample + (values[k] == 0)] += 1
-            emit[indices[k]] = 0
 
 
 @helper
@@ -110,6 +108,14 @@ def _feed_back(
         eight = load_first(listed_indices + k, 8, listed - k), load_first(listed_values + k, 8, listed - k)
         count += count_bits(append_nonzeros(indices + count, values + count, eight[0], eight[1]))
     active[0] = count
+
+
+@helper
+def _spread(row: Floats, units: int, indices: Ints, values: Floats, count: int) -> None:
+    for unit in range(units):
+        row[unit] = 0
+    for k in range(count):
+        row[indices[k]] = values[k]
 
 
 @helper
@@ -167,14 +173,12 @@ def forward_steps(job: ForwardSteps, block: int, group: int, groups: int, worker
                 for unit in range(0, units, 8):
                     count += append_listed(indices + count, values + count, emit, unit, listed)
                 if 0 < job.cap.limit < count:
-                    _apply_cap(
-                        job.cap, sample, step, indices, values, count, emit, job.cap.keys + worker * units
-                    )
+                    _apply_cap(job.cap, sample, step, indices, values, count, job.cap.keys + worker * units)
                     count = job.cap.limit
                 if job.weight.data:
                     _feed_back(job, sample, indices, values, count if step + 1 < length else 0)
                     if step + 1 == length:
-                        copy_words(job.emitted + sample * units, emit, units)
+                        _spread(job.emitted + sample * units, units, indices, values, count)
             places[2 * row], places[2 * row + 1] = place, count
             place, room, total = place + count, room - count, total + count
     cursor[0], cursor[1] = place, room

@@ -57,15 +57,15 @@ def _weight_gradient(job: WeightGradient, round: int, tile: int, part: int, part
     if starts[last] - starts[first] > grads.rows:  # In order, it arrives sooner than row by row.
         prefetch_floats(data, grads.rows * TILE)
     so_far, finishes = sums.data + tile * sums.tile_stride, block == 0 and not job.transposed
-    out, stride = (job.result + tile * TILE, sums.width) if finishes else (so_far, TILE)
+    out, stride = (job.result + tile * TILE, sums.width) if finishes else (so_far, sums.row_stride)
     for source in range(first, last):
         at, count = starts[source], starts[source + 1] - starts[source]
         if finishes:
             prefetch_floats(out + (source + _SOURCES_AHEAD) * stride, TILE + 16)
         if round:
-            prefetch_floats(so_far + (source + _SOURCES_AHEAD) * TILE, TILE)
+            prefetch_floats(so_far + (source + _SOURCES_AHEAD) * sums.row_stride, TILE)
         if count or finishes or not round:
-            add = so_far + source * TILE if round else null_floats()
+            add = so_far + source * sums.row_stride if round else null_floats()
             sum_rows(out + source * stride, data, TILE, width, rows + at, values + at, count, add)
     if block == 0 and job.transposed:
         out = job.result + (tile * TILE * sums.rows + first)

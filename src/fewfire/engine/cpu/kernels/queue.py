@@ -26,6 +26,7 @@ def _wait(queue: Queue, first: int, last: int, rounds: int) -> None:
 
 def run_queue(queue: Queue, worker: int) -> None:
     rounds = queue.last_round - queue.first_round
+    produced = consumed = 0  # Rounds that this worker has seen finished, so that it checks each only once.
     while True:
         taken = atomic_add(queue.counters, 1)
         turn, number = taken // queue.count, taken % queue.count
@@ -36,14 +37,15 @@ def run_queue(queue: Queue, worker: int) -> None:
         if not 0 <= round < rounds:
             continue
         _wait(queue, number, number + 1, round)
-        if consumes:
-            _wait(queue, 0, queue.first_consumer, round + 1)
-            _wait(
-                queue, queue.first_consumer, queue.last_consumer, round
-            )  # Their shares move between rounds.
-            _wait(queue, queue.last_consumer, queue.count, round + 1)
-        else:  # Until the buffer that it will write has been read.
-            _wait(queue, queue.first_consumer, queue.last_consumer, round - queue.lead)
+        if consumes and produced <= round:
+            produced = round + 1
+            _wait(queue, 0, queue.first_consumer, produced)
+            _wait(queue, queue.last_consumer, queue.count, produced)
+        # Consumers' shares move between rounds, and a producer's buffer must have been read.
+        needed = round if consumes else round - queue.lead
+        if consumed < needed:
+            consumed = needed
+            _wait(queue, queue.first_consumer, queue.last_consumer, consumed)
         task = queue.tasks[number]
         call(task.kernel, (task.job, queue.first_round + round, task.part, task.parts, worker))
         atomic_add(queue.counters + 8 * (number + 1), 1)
