@@ -1,4 +1,4 @@
-"""The CPU backend's guards, cache, memory and fallbacks."""
+"""The CPU backend's guards and fallbacks."""
 
 import cProfile
 import pstats
