@@ -62,7 +62,7 @@ def store(builder: Any, address: Any, value: Any, mask: Any = None) -> None:
 
 
 def _check_bounds(builder: Any, address: Any, kind: Any, mask: Any) -> None:
-    """Every access announces itself. `native` defines the function, as a check or as nothing."""
+    """Every access announces itself. `machine` defines the function, as a check or as nothing."""
     if mask is not None:
         bits = ir.IntType(kind.count)
         size = builder.mul(builder.zext(builder.ctpop(builder.bitcast(mask, bits)), I64), I64(4))
