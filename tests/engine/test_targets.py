@@ -152,7 +152,7 @@ def test_no_split_of_the_queue_changes_a_bit(kind, batch, monkeypatch):
     monkeypatch.setattr(backward_layout, "BLOCK_ROWS", (20, 20))
     monkeypatch.setattr(threads, "_WORK_FOR_A_THREAD", 1)
     options = {"recurrent": True} if kind is ff.nn.AdLIF else {}
-    model = ff.nn.Sequential(kind(30, 150, **options), kind(150, 70, **options), ff.nn.Readout(70, 3))
+    model = ff.nn.Sequential(kind(30, 150, **options), kind(150, 70, **options))
     x, lengths = ff.Events.from_dense(torch.rand(90, batch, 30) < 0.3), torch.randint(60, 91, (batch,))
     weights, results, original = [p for p in model.parameters() if p.ndim == 2], [], torch.get_num_threads()
     try:
@@ -160,6 +160,7 @@ def test_no_split_of_the_queue_changes_a_bit(kind, batch, monkeypatch):
             torch.set_num_threads(count)
             monkeypatch.setattr(operands, "LAUNCH_FLOATS", launch_floats)
             y, state = model(x, lengths=lengths)
+            y = y.to_dense()  # A readout of dense output would be torch's product, which may round otherwise.
             results.append([y, *tree_leaves(state), *torch.autograd.grad(y.sum(), weights)])
     finally:
         torch.set_num_threads(original)
