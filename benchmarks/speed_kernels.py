@@ -20,7 +20,7 @@ def ceiling_step():
     steps, sources, width, workers, repeats = 256, 512, 512, torch.get_num_threads(), 20
     events = lists(ff.Events.from_dense(torch.rand(steps, workers, sources) < 0.25))
     weight, scratch, job = torch.rand(sources, width), layout.Scratch(), jobs.InputSums()
-    prepare, tasks = operands.Copies("prepare", scratch), layout.Tasks("sums", scratch)
+    prepare, tasks = operands.Copies(scratch), layout.Tasks("sums", scratch)
     *listed, _, weight_symbol = operands.take(layout.arguments(), 5)
     job.span, job.groups, job.inputs = jobs.Span(steps, workers, steps, 1), workers, jobs.Lists(*listed)
     job.weight = prepare.weight(weight_symbol, False, sources, width, tiled=True)

@@ -109,7 +109,7 @@ def test_packed_weights_and_many_blocks_stay_in_bounds(layer, density, checked, 
 
 def test_the_bounds_check_notices_a_stray_read(checked):
     larger, scratch = torch.zeros(4, 64), layout.Scratch()
-    copies = operands.Copies("copy", scratch)
+    copies = operands.Copies(scratch)
     copies.pack(next(layout.arguments()), False, operands.in_rows(scratch, 4, 64))
     launch = copies.finish()
     with Workspace(scratch) as space:

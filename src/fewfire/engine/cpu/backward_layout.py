@@ -62,6 +62,7 @@ class BackwardLayout(NamedTuple):
 def backward_layout(
     shape: Shape, params: int, needed: Needed, input_limit: int, event_limit: int, thread_count: int
 ) -> BackwardLayout:
+    """`thread_count` only keys the cache: `threads.workers` reads it from torch."""
     program, batch, sources, units, width = (
         shape.program,
         shape.batch,
@@ -72,7 +73,7 @@ def backward_layout(
     symbols, scratch, job = arguments(), Scratch(), jobs.BackwardSteps()
     inputs, events = Listed(*take(symbols, 4)), Listed(*take(symbols, 4))
     given = Given(*take(symbols, len(Given._fields)))
-    prepare, tasks = Copies("prepare", scratch), Tasks("backward", scratch)
+    prepare, tasks = Copies(scratch), Tasks("backward", scratch)
 
     longest = max(2 * max(sources, units * shape.recurrent) // 3, _BLOCK_FLOATS // width)
     job.span = span = shape.span(batch, min(max(longest, BLOCK_ROWS[0]), BLOCK_ROWS[1]), given.lengths)
@@ -149,8 +150,8 @@ def backward_layout(
             "input_gradient", jobs.InputGradient(span, lists, weight, job.grad_input, dots), parts, True
         )
     if products:
-        tiles, both = -(-width // jobs.TILE), jobs.WeightGradients(tasks.place(products), len(products))
-        tasks.add("weight_gradients", both, tiles * -(-workers // tiles), consumes=True)
+        both = jobs.WeightGradients(tasks.place(products), len(products))
+        tasks.add("weight_gradients", both, round_up(workers, shape.tiles), consumes=True)
     for product in products if buffers > 1 else ():
         tasks.add("list_columns", product)
 

@@ -36,11 +36,8 @@ def _layout(
 ) -> tuple[Scratch, Launch | None, Launch | None]:
     rows, scratch = shape[0] * shape[1], Scratch()
     offsets, indices, values, entries, scale, *draws = take(arguments(), 9)
-    check, tasks, workers = (
-        Copies("prepare", scratch),
-        Tasks("dropout", scratch),
-        threads.workers(16 * limit, rows),
-    )
+    check, tasks = Copies(scratch), Tasks("dropout", scratch)
+    workers = threads.workers(16 * limit, rows)
     if listed:
         check.check(jobs.Lists(offsets, indices, values), rows, entries, shape[2], limit)
     tasks.add(

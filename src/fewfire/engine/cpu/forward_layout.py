@@ -44,13 +44,15 @@ class ForwardLayout(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def forward_layout(shape: Shape, params: int, limit: int, thread_count: int) -> ForwardLayout:
+    """`thread_count` only keys the cache: `threads.workers` reads it from torch."""
     program, batch, units, width = shape.program, shape.batch, shape.units, shape.width
     symbols, scratch = arguments(), Scratch()
     given = Given(*take(symbols, len(Given._fields)))
-    prepare, tasks, job = Copies("prepare", scratch), Tasks("forward", scratch), jobs.ForwardSteps()
+    prepare, tasks, job = Copies(scratch), Tasks("forward", scratch), jobs.ForwardSteps()
 
-    tiles = -(-width // jobs.TILE)
-    workers = threads.workers((16 * shape.rows + limit) * width, batch * (tiles if shape.sources else 1))
+    workers = threads.workers(
+        (16 * shape.rows + limit) * width, batch * (shape.tiles if shape.sources else 1)
+    )
     # Taking tiles in turn for many samples pays once the recurrent weights outgrow the cache. Otherwise
     # smaller groups cost nothing, and let a faster core take more of them.
     together = shape.recurrent and operands.outgrows_cache(units, width)

@@ -33,6 +33,10 @@ class Shape(NamedTuple):
     def width(self) -> int:
         return self.program.gates * self.units
 
+    @property
+    def tiles(self) -> int:
+        return -(-self.width // TILE)
+
     def span(self, samples: int, rows: int, lengths: int) -> jobs.Span:
         """Nearly equal blocks, each with about so many rows of so many samples. There is always one."""
         block_steps = max(-(-self.steps // max(-(-self.steps * samples // rows), 1)), 1)
@@ -100,8 +104,8 @@ def cell_streams(shape: Shape, saved: int, params: list[int]) -> dict[Slot, tupl
 class Copies:
     """A launch that checks lists, since the other kernels do not, and rearranges matrices."""
 
-    def __init__(self, name: str, scratch: Scratch) -> None:
-        self._scratch, self._tasks, self._work = scratch, Tasks(name, scratch), 0
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch, self._tasks, self._work = scratch, Tasks("prepare", scratch), 0
 
     def _add(self, kernel: str, job: object, work: int, most: int) -> None:
         self._tasks.add(kernel, job, threads.workers(work, most))

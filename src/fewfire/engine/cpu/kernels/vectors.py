@@ -68,10 +68,10 @@ def store_first(_: Any, pointer: Any, vector: Any, count: Any) -> Any:
 
 @intrinsic
 def fma(_: Any, factor: Any, vector: Any, total: Any) -> Any:
-    """factor * vector + total, where the factor is a vector or a float."""
+    """factor * vector + total, where the factor is a float."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = args[0] if factor == vector else ir_tools.splat(builder, args[0], vector.lanes)
+        first = ir_tools.splat(builder, args[0], vector.lanes)
         return ir_tools.vector_intrinsic(builder, "fmuladd", first, args[1], args[2])
 
     return vector(factor, vector, total), code
