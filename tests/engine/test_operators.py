@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 import fewfire as ff
 from fewfire.cells import Cell, Step
+from fewfire.cells.delta import RECURRENCES
 from fewfire.engine import tracing
 
 
@@ -149,6 +150,11 @@ def traced(layer):
 def test_only_the_minimum_cut_is_saved(options, floats, bits):
     program = traced(ff.nn.LIF(3, 3, **options))
     assert (program.saved, program.flags) == (floats, bits)
+
+
+def test_an_lstm_saves_its_gates_and_its_memory_and_computes_the_rest_again():
+    signature = tracing.split_constants({"threshold": 0.1}).signature
+    assert tracing.program(RECURRENCES["lstm"].cell, signature, True, True).saved == 5
 
 
 def test_new_numbers_need_no_new_trace():

@@ -6,7 +6,6 @@ from collections.abc import Collection
 
 from fewfire.engine.tracing.graph import Graph
 
-_COSTLY = {"exp", "log", "tanh", "sigmoid"}  # Slower to compute again than to load.
 _SOURCE, _SINK = -1, -2
 
 
@@ -29,7 +28,7 @@ def choose_saved(graph: Graph, gradients: Collection[int]) -> list[int]:
             capacity[enter][_SINK] = math.inf
             continue
         capacity[enter][leave] = 1 if node.is_mask else 32
-        if node.op == "load" or node.op in _COSTLY:
+        if node.op == "load":
             capacity[_SOURCE][enter] = math.inf
         if position in gradients:
             capacity[leave][_SINK] = math.inf

@@ -87,4 +87,4 @@ def backward_steps(job: BackwardSteps, round: int, group: int, groups: int, work
         if weight.data and step:
             rows, earlier = job.recurrent_rows, offsets + -span.batch
             vectors = rows.data + first * rows.row_stride
-            dot_lists(weight, earlier, events.indices, last - first, vectors, rows, job.dots, group)
+            dot_lists(weight, earlier, events.indices, last - first, vectors, rows, job.dots, group, step)

@@ -14,6 +14,7 @@ from fewfire.engine.cpu.kernels.language import (
 from fewfire.engine.cpu.kernels.nonzeros import copy_nonzeros
 from fewfire.engine.cpu.kernels.products import sum_rows
 from fewfire.engine.cpu.kernels.sharing import (
+    back_and_forth,
     buffer_of,
     even_share,
     length_of,
@@ -88,9 +89,10 @@ def _apply_cap(
 
 
 @helper
-def _recurrent_sums(job: ForwardSteps, out: Floats, first: int, last: int) -> None:
-    weight = job.weight
-    for number in range(tile_count(weight.width)):
+def _recurrent_sums(job: ForwardSteps, out: Floats, first: int, last: int, step: int) -> None:
+    weight, tiles = job.weight, tile_count(job.weight.width)
+    for turn in range(tiles):
+        number = back_and_forth(turn, tiles, step)
         tile, width = weight.data + number * weight.tile_stride, weight.width - number * TILE
         for sample in range(first, last):
             count, indices, values = lists_in(job.active, sample)
@@ -158,7 +160,7 @@ def forward_steps(job: ForwardSteps, block: int, group: int, groups: int, worker
             if member >= job.together:
                 member = 0
                 if job.weight.data:
-                    _recurrent_sums(job, sums, sample, min(sample + job.together, last))
+                    _recurrent_sums(job, sums, sample, min(sample + job.together, last), step)
             row, length, count = step * span.batch + sample, length_of(span, sample), 0
             if step < length:
                 inputs = currents + ((step - start) * step_rows + sample - first) * stride

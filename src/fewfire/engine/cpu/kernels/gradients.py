@@ -85,7 +85,7 @@ def input_gradient(job: InputGradient, round: int, part: int, parts: int, worker
     first, last = even_share((stop - start) * span.batch, part, parts)
     offsets, lists = inputs.offsets + (start * span.batch + first), last - first
     vectors = buffer_of(grads, block) + first * grads.row_stride
-    dot_lists(job.weight, offsets, inputs.indices, lists, vectors, grads, job.dots, worker)
+    dot_lists(job.weight, offsets, inputs.indices, lists, vectors, grads, job.dots, worker, 0)
     for row in range(lists):
         dots, out = dots_of(job.dots, worker, offsets, row), inputs.values + offsets[row]
         if offsets[row + 1] + TILE > offsets[lists]:

@@ -2,7 +2,7 @@
 
 from fewfire.engine.cpu.jobs import TILE, Floats, Ints, Longs, Room, Table
 from fewfire.engine.cpu.kernels.language import as_floats, helper, inlined, prefetch
-from fewfire.engine.cpu.kernels.sharing import copy_words, lists_in
+from fewfire.engine.cpu.kernels.sharing import back_and_forth, copy_words, lists_in
 from fewfire.engine.cpu.kernels.vectors import (
     dot,
     fma,
@@ -62,6 +62,7 @@ def dot_lists(
     layout: Table,
     room: Room,
     number: int,
+    sweep: int,
 ) -> None:
     """table[index] . its list's vector, for each entry. The vectors have the strides of `layout`.
 
@@ -83,9 +84,11 @@ def dot_lists(
 
     # Each result is stored one turn late, so that the next loads need not wait for it.
     halves, place = zeros(8), sums + (entries + 4 * lists)
-    for column in range(0, table.width & -TILE, TILE):
-        tile = table.data + column // TILE * table.tile_stride
-        pieces, ahead = vectors + column // TILE * layout.tile_stride, tile + band_rows * TILE
+    for turn in range(table.width // TILE):
+        which = back_and_forth(turn, table.width // TILE, sweep)
+        tile = table.data + which * table.tile_stride
+        pieces = vectors + which * layout.tile_stride
+        ahead = tile + (-table.tile_stride if sweep & 1 else band_rows * TILE)
         for row in range(lists):
             cursors[row] = offsets[row] - origin
         for band in range(1, bands + 1):

@@ -30,6 +30,12 @@ def tile_count(width: int) -> int:
 
 
 @inlined
+def back_and_forth(turn: int, tiles: int, sweep: int) -> int:
+    """A sweep starts where the last one ended. Always going one way, it would find every tile evicted."""
+    return tiles - 1 - turn if sweep & 1 else turn
+
+
+@inlined
 def steps_of(span: Span, block: int) -> tuple[int, int]:
     return block * span.block_steps, min((block + 1) * span.block_steps, span.steps)
 
