@@ -5,7 +5,7 @@ import torch
 
 import fewfire as ff
 from fewfire.engine import tracing
-from fewfire.engine.cpu import backward_layout, forward_layout, operands, pool
+from fewfire.engine.cpu import backward_layout, dots_layout, forward_layout, operands, pool
 
 
 def test_the_pool_reuses_memory_only_once_its_last_view_is_gone():
@@ -46,7 +46,8 @@ def test_scratch_stays_in_proportion_at_extreme_shapes(sources, units, batch):
         [False, True] * 2,
     )
     forward = forward_layout.forward_layout(shape, 0, 1024, 2)
-    backward = backward_layout.backward_layout(shape, 0, backward_layout.Needed(*needed), 1024, 1024, 2)
+    load = dots_layout.Load(1024, dense=False)
+    backward = backward_layout.backward_layout(shape, 0, backward_layout.Needed(*needed), load, load, 2)
     one_step_and_weights = 4 * units * (batch + sources)
     assert all(
         sum(layout.scratch.bytes.values()) < 4 * one_step_and_weights for layout in (forward, backward)

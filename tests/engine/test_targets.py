@@ -11,6 +11,7 @@ from fewfire.engine import tracing
 from fewfire.engine.cpu import (
     backward_layout,
     bounds,
+    dots_layout,
     dropout,
     forward_layout,
     layout,
@@ -20,6 +21,7 @@ from fewfire.engine.cpu import (
     threads,
 )
 from fewfire.engine.cpu.workspace import Workspace
+from fewfire.events import lists
 from tests.nn.cases import BY_NAME
 from tests.nn.trial import Trial
 
@@ -88,6 +90,29 @@ def test_no_kernel_leaves_its_buffers_or_reads_poisoned_scratch(case, checked, m
     Trial(case, steps=6, batch=7, units=69).check("cpu", cuts=() if "bidirectional" in case.name else (2,))
 
 
+@pytest.fixture(params=[False, True], ids=["sparse dots", "dense dots"])
+def either_product(request, monkeypatch):
+    monkeypatch.setattr(dots_layout, "DENSE_SHARE", 0 if request.param else 1)
+
+
+@each_case
+def test_the_dense_event_gradient_equals_the_equations(case, checked, monkeypatch):
+    monkeypatch.setattr(dots_layout, "DENSE_SHARE", 0)
+    monkeypatch.setattr(dots_layout, "DENSE_ROWS", 0)
+    Trial(case, steps=5, batch=5, inputs=66, units=69).check("cpu")
+
+
+def test_only_long_and_full_lists_get_the_dense_product(monkeypatch):
+    chosen, dots = [], dots_layout.dots
+    monkeypatch.setattr(backward_layout, "dots", lambda *a, **k: chosen.append(dots(*a, **k)) or chosen[-1])
+    for steps, listed, units in [(70, 60, 60), (70, 15, 60), (3, 60, 60), (70, 9, 9)]:
+        x = ff.Events.from_dense((torch.arange(units) < listed).expand(steps, 1, units))
+        lists(x).values.requires_grad_()
+        ff.nn.Readout(units, 3)(x)[0].sum().backward()
+    assert [bool(each.dense_stride) for each in chosen] == [True, False, False, False]
+
+
+@pytest.mark.usefixtures("either_product")
 @pytest.mark.parametrize("density", [0.0, 0.3, 1.0])
 @pytest.mark.parametrize("layer", [ff.nn.LIF, ff.nn.DeltaGRU])
 def test_packed_weights_and_many_blocks_stay_in_bounds(layer, density, checked, many_threads, monkeypatch):
@@ -144,6 +169,7 @@ def test_the_span_changes_no_bit_of_the_forward_pass():
     torch.testing.assert_close(state, whole, rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("either_product")
 @pytest.mark.parametrize("batch", [1, 2, 9])
 @pytest.mark.parametrize("kind", [ff.nn.AdLIF, ff.nn.DeltaGRU])
 def test_no_split_of_the_queue_changes_a_bit(kind, batch, monkeypatch):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fewfire.engine.cpu.backward_layout import Given, Needed, backward_layout
-from fewfire.engine.cpu.operands import Shape, entry_limit
+from fewfire.engine.cpu.dots_layout import Load
+from fewfire.engine.cpu.operands import Shape
 from fewfire.engine.cpu.workspace import Workspace, damage
 from fewfire.events import Lists
 
@@ -41,9 +42,8 @@ def backward(
     program, steps, batch, sources, units, _, input_transposed, recurrent_transposed = shape
     width, params = program.gates * units, saved.params
     entries, listed = (0 if lists is None else lists.indices.numel() for lists in saved[:2])
-    layout = backward_layout(
-        shape, len(params), needed, entry_limit(entries), entry_limit(listed), torch.get_num_threads()
-    )
+    loads = Load.of(entries, shape.rows, sources), Load.of(listed, shape.rows, units)
+    layout = backward_layout(shape, len(params), needed, *loads, torch.get_num_threads())
     with Workspace(layout.scratch) as space:
         found = [
             space.empty((entries,) if sources else (steps, batch, width)) if needed.input else None,

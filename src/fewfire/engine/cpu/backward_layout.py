@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 from fewfire.engine.cpu import jobs, library, operands, threads
+from fewfire.engine.cpu.dots_layout import Load, Weight, dots
 from fewfire.engine.cpu.layout import Launch, Scratch, Tasks, arguments, round_up
 from fewfire.engine.cpu.operands import Copies, Shape, take
 from fewfire.engine.tracing import Slot
@@ -60,7 +61,7 @@ class BackwardLayout(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def backward_layout(
-    shape: Shape, params: int, needed: Needed, input_limit: int, event_limit: int, thread_count: int
+    shape: Shape, params: int, needed: Needed, input_load: Load, event_load: Load, thread_count: int
 ) -> BackwardLayout:
     """`thread_count` only keys the cache: `threads.workers` reads it from torch."""
     program, batch, sources, units, width = (
@@ -70,6 +71,7 @@ def backward_layout(
         shape.units,
         shape.width,
     )
+    input_limit, event_limit = input_load.limit, event_load.limit
     symbols, scratch, job = arguments(), Scratch(), jobs.BackwardSteps()
     inputs, events = Listed(*take(symbols, 4)), Listed(*take(symbols, 4))
     given = Given(*take(symbols, len(Given._fields)))
@@ -109,10 +111,11 @@ def backward_layout(
         prepare.check(jobs.Lists(*events[:3]), shape.rows, events.entries, units, event_limit)
         job.events = jobs.Lists(events.offsets, events.indices, given.grad_values)
     if shape.recurrent:
-        group = -(-batch // max(groups, 1))
-        tiled = group >= 4 and event_limit >= 6 * units
-        job.weight = prepare.weight(given.recurrent_weight, shape.recurrent_transposed, units, width, tiled)
-        job.dots, job.grad_emitted = _dot_room(scratch, groups, group, units, event_limit), given.grad_emitted
+        group, job.grad_emitted = -(-batch // max(groups, 1)), given.grad_emitted
+        weight = Weight(given.recurrent_weight, shape.recurrent_transposed, units, width)
+        # The dense product takes four lists at a time.
+        load = event_load._replace(dense=event_load.dense and batch >= 4)
+        job.dots = dots(scratch, prepare, weight, load, groups, group, reused=group >= 4)
     tasks.add("backward_steps", job, groups)
 
     def weight_gradient(
@@ -140,15 +143,12 @@ def backward_layout(
     for product in products if buffers == 1 else ():
         tasks.add("list_columns", product)
     if sources and needed.input:
-        tiled = input_limit >= 6 * sources
-        weight = prepare.weight(given.input_weight, shape.input_transposed, sources, width, tiled)
         parts = round_up(-(-rows * input_limit // (max(shape.rows, 1) * sources * _DOT_USES)), workers)
         parts = min(parts, rows)
-        dots = _dot_room(scratch, workers, -(-rows // max(parts, 1)), sources, input_limit)
+        weight = Weight(given.input_weight, shape.input_transposed, sources, width)
+        found = dots(scratch, prepare, weight, input_load, workers, -(-rows // max(parts, 1)))
         lists = jobs.Lists(inputs.offsets, inputs.indices, given.grad_input)
-        tasks.add(
-            "input_gradient", jobs.InputGradient(span, lists, weight, job.grad_input, dots), parts, True
-        )
+        tasks.add("input_gradient", jobs.InputGradient(span, lists, job.grad_input, found), parts, True)
     if products:
         both = jobs.WeightGradients(tasks.place(products), len(products))
         tasks.add("weight_gradients", both, round_up(workers, shape.tiles), consumes=True)
@@ -157,7 +157,3 @@ def backward_layout(
 
     launches = prepare.finish(), tasks.finish(workers, lead=buffers - 1)
     return BackwardLayout(scratch, *launches, span.blocks, shape.launch_blocks(span), job.recurrent_rows)
-
-
-def _dot_room(scratch: Scratch, sets: int, lists: int, sources: int, limit: int) -> jobs.Room:
-    return operands.room(scratch, sets, lists, min(lists * sources, limit) + 4 * lists)

@@ -210,6 +210,15 @@ class Collect(ctypes.Structure):
 
 
 @structure
+class Dots(ctypes.Structure):
+    """An event gradient."""
+
+    weight: Table  # With a row for each source, or a column if the product is dense.
+    dense_stride: int  # Of the dense product's rows, which take the place of the room's indices. 0 if sparse.
+    room: Room
+
+
+@structure
 class BackwardSteps(ctypes.Structure):
     span: Span
     cell: CellCall
@@ -219,9 +228,8 @@ class BackwardSteps(ctypes.Structure):
     grad_input: Table  # Of a block's currents, in tiles. Null if no product needs it.
     grad_recurrent: Table  # Likewise. Null too if it equals `grad_input`, which then serves both.
     events: Lists  # The layer's own, if any, with the gradients of their values, if any.
-    weight: Table
     grad_emitted: Floats  # [batch, units], of the last step's events; may be null.
-    dots: Room  # For each group of samples: what the recurrence sends back to the step before.
+    dots: Dots  # What the recurrence, if any, sends back to the step before. Each group of samples has room.
     event_rows: Table  # For each worker: a dense row of event gradients.
     input_rows: Table  # For each sample, or each worker if there is no recurrence: what the cell last wrote.
     recurrent_rows: Table
@@ -250,9 +258,8 @@ class WeightGradients(ctypes.Structure):
 class InputGradient(ctypes.Structure):
     span: Span
     inputs: Lists  # With room for the gradients of their values.
-    weight: Table
     grad_currents: Table
-    dots: Room  # For each worker.
+    dots: Dots  # Each worker has room.
 
 
 @structure

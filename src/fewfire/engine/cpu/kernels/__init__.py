@@ -1,4 +1,4 @@
-"""The shared time loop and the three sparse products, in Numba. Imported only to compile them.
+"""The shared time loop and the three products, in Numba. Imported only to compile them.
 
 They know no cell, call one through a pointer, and trust their arguments: `workspace` checks those.
 """

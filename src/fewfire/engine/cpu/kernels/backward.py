@@ -1,8 +1,9 @@
 """The backward pass of one group of samples over one block of steps. Rounds take the last block first."""
 
 from fewfire.engine.cpu.jobs import TILE, BackwardSteps, Floats, Longs, Table
+from fewfire.engine.cpu.kernels.dense import event_dots
 from fewfire.engine.cpu.kernels.language import call_cell, inlined, null_floats
-from fewfire.engine.cpu.kernels.products import dot_lists, dots_of
+from fewfire.engine.cpu.kernels.products import dots_of
 from fewfire.engine.cpu.kernels.sharing import (
     buffer_of,
     copy_words,
@@ -40,13 +41,8 @@ def _keep_in_tiles(table: Table, block: int, row: int, source: Floats) -> None:
 
 def backward_steps(job: BackwardSteps, round: int, group: int, groups: int, worker: int) -> None:
     """At each step: every sample's cell, then the recurrent event gradient."""
-    span, units, weight, events, width = (
-        job.span,
-        job.cell.units,
-        job.weight,
-        job.events,
-        job.input_rows.width,
-    )
+    span, units, events, width = job.span, job.cell.units, job.events, job.input_rows.width
+    weight = job.dots.weight
     block = span.blocks - 1 - round
     start, stop = steps_of(span, block)
     first, last = even_share(span.batch, group, groups)
@@ -69,7 +65,7 @@ def backward_steps(job: BackwardSteps, round: int, group: int, groups: int, work
                 if events.offsets:
                     fed_back = final = null_floats()
                     if weight.data and left > 1:
-                        fed_back = dots_of(job.dots, group, offsets, sample - first)
+                        fed_back = dots_of(job.dots.room, group, offsets, sample - first)
                     elif job.grad_emitted:
                         final = job.grad_emitted + sample * units
                     _scatter(job, grad_emit, offsets + (sample - first), fed_back, final)
@@ -87,4 +83,4 @@ def backward_steps(job: BackwardSteps, round: int, group: int, groups: int, work
         if weight.data and step:
             rows, earlier = job.recurrent_rows, offsets + -span.batch
             vectors = rows.data + first * rows.row_stride
-            dot_lists(weight, earlier, events.indices, last - first, vectors, rows, job.dots, group, step)
+            event_dots(job.dots, earlier, events.indices, last - first, vectors, rows, group, step)

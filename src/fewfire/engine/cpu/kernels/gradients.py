@@ -1,9 +1,10 @@
 """The products that follow a block's backward steps: the gradients of the weights and of the input."""
 
 from fewfire.engine.cpu.jobs import TILE, InputGradient, WeightGradient, WeightGradients
+from fewfire.engine.cpu.kernels.dense import event_dots
 from fewfire.engine.cpu.kernels.language import helper, null_floats
 from fewfire.engine.cpu.kernels.nonzeros import copy_nonzeros
-from fewfire.engine.cpu.kernels.products import dot_lists, dots_of, prefetch_floats, sum_rows
+from fewfire.engine.cpu.kernels.products import dots_of, prefetch_floats, sum_rows
 from fewfire.engine.cpu.kernels.sharing import (
     balanced_start,
     buffer_of,
@@ -85,9 +86,9 @@ def input_gradient(job: InputGradient, round: int, part: int, parts: int, worker
     first, last = even_share((stop - start) * span.batch, part, parts)
     offsets, lists = inputs.offsets + (start * span.batch + first), last - first
     vectors = buffer_of(grads, block) + first * grads.row_stride
-    dot_lists(job.weight, offsets, inputs.indices, lists, vectors, grads, job.dots, worker, 0)
+    event_dots(job.dots, offsets, inputs.indices, lists, vectors, grads, worker, 0)
     for row in range(lists):
-        dots, out = dots_of(job.dots, worker, offsets, row), inputs.values + offsets[row]
+        dots, out = dots_of(job.dots.room, worker, offsets, row), inputs.values + offsets[row]
         if offsets[row + 1] + TILE > offsets[lists]:
             copy_words(out, dots, offsets[row + 1] - offsets[row])
         else:  # What runs past the list's end is overwritten by the next.

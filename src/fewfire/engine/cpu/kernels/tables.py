@@ -3,7 +3,7 @@
 import numpy as np
 
 from fewfire.engine.cpu.jobs import TILE, Check, Floats, Pack
-from fewfire.engine.cpu.kernels.language import helper
+from fewfire.engine.cpu.kernels.language import helper, prefetch
 from fewfire.engine.cpu.kernels.sharing import even_share, tile_count
 from fewfire.engine.cpu.kernels.vectors import load, store, transpose8
 
@@ -26,6 +26,9 @@ def transpose(out: Floats, stride: int, source: Floats, source_stride: int, rows
     """`out` has so many rows and columns."""
     for line in range(0, rows & -8, 16):  # Whole cache lines, as a second visit may find them gone.
         for c in range(0, columns & -8, 8):
+            for k in range(8):  # The processor foresees neither side's strides.
+                prefetch(source + ((c + k) * source_stride + line + 16))
+                prefetch(out + ((line + 16 + (c & 8) + k) * stride + c))
             for row in range(line, min(line + 16, rows & -8), 8):
                 transpose8(
                     out + (row * stride + c), stride, source + (c * source_stride + row), source_stride
