@@ -92,6 +92,15 @@ def test_second_derivatives_are_refused_by_name():
         torch.autograd.grad(layer(torch.ones(2, 1, 3))[0].sum(), layer.input_weight, create_graph=True)
 
 
+def test_a_sparse_gradient_is_taken_and_batched_ones_are_refused_by_name():
+    layer, x = ff.nn.Readout(None, 3, reduce="none"), torch.ones(4, 1, 3, requires_grad=True)
+    y, given = layer(x)[0], torch.randn(4, 1, 3).relu()
+    found = [torch.autograd.grad(y, x, each, retain_graph=True)[0] for each in (given, given.to_sparse())]
+    assert found[0].any() and torch.equal(*found)
+    with pytest.raises(NotImplementedError, match="batched gradients"):
+        torch.autograd.functional.jacobian(lambda x: layer(x)[0], x, vectorize=True)
+
+
 def test_torch_func_is_refused_by_name():
     with pytest.raises(NotImplementedError, match=r"torch\.func"):
         torch.func.grad(lambda x: ff.nn.LIF(3, 3)(x)[0].sum())(torch.ones(2, 1, 3))

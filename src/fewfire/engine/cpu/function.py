@@ -12,6 +12,7 @@ from fewfire.engine.cpu.backward import Incoming, Saved, backward
 from fewfire.engine.cpu.backward_layout import Needed
 from fewfire.engine.cpu.forward import forward
 from fewfire.engine.cpu.operands import Shape
+from fewfire.engine.incoming import plain_gradients
 from fewfire.events import Events, Lists, lists
 
 
@@ -93,10 +94,7 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError(
-                'for create_graph=True, run the model under fewfire.backend("reference")'
-            )
+        gradients = plain_gradients(gradients)
         tensors, (shape, scalars, saved_bytes) = ctx.saved_tensors, ctx.settings
         inputs, events = (None if part[0] is None else Lists(*part) for part in (tensors[:3], tensors[3:6]))
         saved = Saved(inputs, events, *tensors[6:11], list(tensors[11:]))  # type: ignore[call-arg]

@@ -24,11 +24,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b, out=a.new_empty(a.shape[0], b.shape[1]))  # With `out`, autocast leaves it alone.
 
 
-def check_first_order() -> None:
-    if torch.is_grad_enabled():  # Which it is in a backward pass only if that is itself recorded.
-        raise NotImplementedError('for create_graph=True, run the model under fewfire.backend("reference")')
-
-
 class _Currents(torch.autograd.Function):
     """Saves only the lists, even where it multiplies densely."""
 
@@ -44,7 +39,6 @@ class _Currents(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        check_first_order()
         values, weight, offsets, indices = ctx.saved_tensors
         entries, grad = Lists(offsets, indices, values), grad.flatten(0, 1)
         grad_values = grad_weight = None

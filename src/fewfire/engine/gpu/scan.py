@@ -10,6 +10,7 @@ from fewfire.engine.gpu import codegen, device, products, tuning
 from fewfire.engine.gpu.kernels.backward import backward_loop
 from fewfire.engine.gpu.kernels.entries import pack
 from fewfire.engine.gpu.kernels.forward import forward_loop
+from fewfire.engine.incoming import plain_gradients
 from fewfire.engine.tracing import Program
 from fewfire.events import Lists
 
@@ -119,10 +120,8 @@ class Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        products.check_first_order()
+        grad_state, grad_outputs, grad_last, grad_values, *_ = plain_gradients(grads)
         params, weight, emitted, lengths, saved, flags, segments, indices, values = ctx.saved_tensors
-        grads = tuple(None if g is None or g._is_zerotensor() else g for g in grads)  # Those have no memory.
-        grad_state, grad_outputs, grad_last, grad_values, *_ = grads
         plan: Plan = ctx.plan
         program, loop, zeros = plan.program, plan.loop, params.new_zeros
         steps, batch, units = ctx.shape[0], ctx.shape[1], params.shape[1]
@@ -170,6 +169,7 @@ class Scan(torch.autograd.Function):
             if grad_weight is not None:
                 grad_weight += products.matmul(emitted.T, first)
             if ctx.needs_input_grad[5]:
+                assert grad_last is not None
                 grad_emitted = products.matmul(first, weight.T).where(lengths[:, None] > 0, grad_last)
         grad_start = carried[0, : program.states] if ctx.needs_input_grad[2] else None
         return None, grad_currents, grad_start, grad_params, grad_weight, grad_emitted
