@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations, prune
 
 import fewfire as ff
 from fewfire import nn
-from tests.nn.trial import listed
+from tests.nn.trial import as_dict, listed
 
 pytestmark = pytest.mark.usefixtures("on_backend")
 
@@ -146,3 +146,21 @@ def test_the_default_device_is_not_used():
     with torch.device("meta"):
         found = model(x, lengths=[9, 4])[0]
     assert torch.equal(found, expected)
+
+
+def test_a_trace_of_a_pruned_layer_follows_its_weights():
+    layer, x = (
+        prune.l1_unstructured(nn.Readout(4, 3, reduce="none"), "input_weight", 0.5),
+        torch.ones(2, 1, 4),
+    )
+    layer.input_weight_orig.data.mul_(3)
+    torch.testing.assert_close(layer.trace(x)[0], layer(x)[0])
+
+
+@pytest.mark.parametrize("kind", [nn.LIF, nn.AdLIF, nn.EGRU, nn.DeltaGRU])
+def test_a_layer_built_on_the_meta_device_takes_saved_weights(kind):
+    saved, x = kind(5, 6), torch.randn(9, 2, 5)
+    with torch.device("meta"):
+        layer = kind(5, 6)
+    layer.to_empty(device="cpu").load_state_dict(saved.state_dict())
+    torch.testing.assert_close(as_dict(layer(x)[1]), as_dict(saved(x)[1]))

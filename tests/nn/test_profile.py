@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from torch.nn.utils import parametrize
 
 import fewfire as ff
 from fewfire import nn
@@ -85,3 +86,19 @@ def test_only_this_model_and_this_block_are_counted():
     assert counts.backward.dense == 0
     assert json.loads(json.dumps(counts.to_dict()))["1"]["kind"] == "Linear"
     assert "0 LIF" in str(counts)
+
+
+def test_parametrising_a_stacked_delta_layer_changes_no_count():
+    layer, x, found = nn.DeltaGRU(5, 6, num_layers=2), torch.randn(7, 3, 5), []
+    for _ in range(2):
+        with ff.profile(layer) as counts:
+            layer(x[:1], layer(x)[1])
+        found.append(counts.layers[""].to_dict() | {"kind": None})
+        for name in ("weight_ih_l0", "weight_ih_l1"):
+            parametrize.register_parametrization(layer, name, Copy())
+    assert found[0] == found[1] and found[0]["steps"] == 8 * 3
+
+
+class Copy(torch.nn.Module):
+    def forward(self, weight):
+        return weight.clone()

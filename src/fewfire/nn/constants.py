@@ -48,6 +48,8 @@ class Learned(torch.nn.Module):
 def check_range(name: str, value: Any, bounds: Range) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real | Tensor):
         raise TypeError(f"expected {name} to be a number or a tensor, got {value!r}")
+    if isinstance(value, Tensor) and value.is_meta:
+        return
     values = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
     wrong = ~((values >= bounds[0]) & (values <= bounds[1]) & values.isfinite())
     if wrong.any():

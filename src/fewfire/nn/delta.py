@@ -157,7 +157,7 @@ class DeltaBase(base.SequenceModule):
             own = [h if len(h) == 1 else h[k : k + 1] for h in hidden]
             carry = Carry(own, *(memory.get(name + suffix) for name in Carry._fields[1:]))
             backwards = suffix.endswith("reverse")
-            y, carry = DeltaPass(self, RECURRENCES[self._recurrence], *self._weights(suffix)).run(
+            y, carry = DeltaPass(self, k, RECURRENCES[self._recurrence], *self._weights(suffix)).run(
                 _reverse(x, lengths) if backwards else x, carry, lengths
             )
             carries.append(carry)
@@ -193,7 +193,7 @@ class DeltaBase(base.SequenceModule):
             and x.device == held_input.device == weights[0].device
         ):
             return None
-        y, carry = DeltaPass(self, recurrence, *weights).one_step(x, hidden, held_input, held_hidden)
+        y, carry = DeltaPass(self, 0, recurrence, *weights).one_step(x, hidden, held_input, held_hidden)
         memory = {"held_input_l0": carry[1], "held_hidden_l0": carry[2]}  # type: ignore[dict-item]
         return y, delta_state.join(tuple(carry.hidden), memory)
 

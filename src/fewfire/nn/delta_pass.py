@@ -20,7 +20,7 @@ from fewfire.events import Events, split_steps
 REFRESH_STEPS = 1024  # The most steps over which a running sum can drift.
 _DENSE_ELEMENTS = 1 << 18  # How much of an event input is made dense at a time.
 
-# Each is told (layer, weight, held values, product, steps covered) after a dense product.
+# Each is told (pass, weight, held values, product, steps covered) after a dense product.
 dense_observers: list[Callable[[Any, Tensor, Tensor, Tensor, int], None]] = []
 
 
@@ -41,6 +41,7 @@ class Carry(NamedTuple):
 
 class DeltaPass(NamedTuple):
     layer: Any
+    number: int  # Among the layer's passes.
     recurrence: delta.Recurrence
     weight_ih: Tensor
     weight_hh: Tensor
@@ -102,7 +103,7 @@ class DeltaPass(NamedTuple):
             state[options.ACTIVITY] = zeros if carry.activity is None else carry.activity[0]
         constants = {"threshold": layer.hidden_threshold}
         call = engine.Call(cell, constants, changes, state, self.weight_ih.T, self.weight_hh.T, None, lengths)
-        result = engine.run(call, layer)
+        result = engine.run(call, self)
         return result.outputs[0], Carry(
             [result.state[name][None] for name in recurrence.hidden],
             held_input[None],
@@ -132,8 +133,13 @@ class DeltaPass(NamedTuple):
             with torch.autocast(held.device.type, enabled=False):
                 product = linear(held, weight, bias)
         for observe in dense_observers:
-            observe(self.layer, weight, held, product, steps)
+            observe(self, weight, held, product, steps)
         return product
+
+
+def module_and_pass(owner: Any) -> tuple[Any, int]:
+    """Who made a call that an observer is told of. Only a Delta layer can have several passes."""
+    return (owner.layer, owner.number) if isinstance(owner, DeltaPass) else (owner, 0)
 
 
 def _spans(

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from fewfire import engine
 from fewfire._eager import eager
@@ -17,6 +20,7 @@ from fewfire.nn.base import Lengths, State
 from fewfire.nn.constants import Learned, per_unit
 
 _RESERVED = {"emitted", "seed", "step", "dropped", options.ACTIVITY}
+_WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
 _ASSUMED_RATE = 0.02  # The share of active inputs for which the initial weights are scaled.
 
 
@@ -126,6 +130,9 @@ class Layer(base.SequenceModule):
         self, x: Events | Tensor, state: State | None = None, *, lengths: Lengths = None
     ) -> tuple[Any, State, State]:
         """As a call, but returns (output, traces, state), with each state variable as `[T, B, N]`."""
+        for hook in self._forward_pre_hooks.values():  # Without these, the weights would be the last call's.
+            if isinstance(hook, _WEIGHT_HOOKS):
+                hook(self, (x,))
         result, state = self._run(x, state, lengths, traces=True)
         own = len(result.outputs) - len(self.cell.state)
         traces = dict(zip(self.cell.state, result.outputs[own:], strict=True))

@@ -153,7 +153,8 @@ class _Recorder:
         return self.profile.layers.setdefault(self.names[module], LayerProfile(type(module).__name__))
 
     def engine_call(self, owner: Any, backend: str, call: engine.Call, result: engine.Result) -> None:
-        if (layer := self._layer(owner)) is None:
+        module, number = delta_pass.module_and_pass(owner)
+        if (layer := self._layer(module)) is None:
             return
         steps, batch, _ = call.inputs.shape
         lengths = (
@@ -163,7 +164,7 @@ class _Recorder:
         )
         live = running(lengths, steps)
         layer.backend = backend
-        if _is_first_pass(owner, call.input_weight):
+        if number == 0:
             layer.steps += int(lengths.sum())
         products = []
         if isinstance(call.inputs, Events) and call.input_weight is not None:
@@ -175,9 +176,8 @@ class _Recorder:
             )
         if result.events is not None:
             _, indices, values = lists(result.events)
-            key = 0 if call.input_weight is None else _pass_index(owner, call.input_weight)
             fired = torch.bincount(indices[values != 0], minlength=call.units)
-            layer._fired[key] = fired + layer._fired.get(key, 0)
+            layer._fired[number] = fired + layer._fired.get(number, 0)
             layer._listed += len(indices)
             layer._slots += int(lengths.sum()) * call.units
             if call.recurrent_weight is not None and steps:
@@ -187,10 +187,10 @@ class _Recorder:
         _count(layer, products, _pytree.tree_leaves(tuple(result)))
 
     def delta_product(self, owner: Any, weight: Tensor, held: Tensor, product: Tensor, steps: int) -> None:
-        if (layer := self._layer(owner)) is None:
+        if (layer := self._layer(owner.layer)) is None:
             return
         batch = held.shape[-2]
-        if _is_first_pass(owner, weight):
+        if owner.number == 0 and weight is owner.weight_ih:
             layer.steps += steps * batch
         counted = _dense_product(weight, weight.shape[1], _Use(batch, 1), held.requires_grad)
         _count(layer, [counted._replace(dense_rows=counted.dense_rows * steps)], [product])
@@ -213,16 +213,6 @@ class _Recorder:
             if name.startswith("weight") and weight.dim() == 2
         ]
         _count(layer, products, _pytree.tree_leaves(output))
-
-
-def _pass_index(owner: torch.nn.Module, weight: Tensor) -> int:
-    """Tells the stacked passes of one Delta module apart."""
-    return next((k for k, p in enumerate(owner.parameters()) if p.data_ptr() == weight.data_ptr()), 0)
-
-
-def _is_first_pass(owner: torch.nn.Module, weight: Tensor | None) -> bool:
-    first = getattr(owner, "weight_ih_l0", None)
-    return first is None or weight is None or first.data_ptr() == weight.data_ptr()
 
 
 def _dense_product(weight: Tensor, sources: int, rows: _Use, needs_grad: bool) -> _Product:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fewfire import engine, nn
 from fewfire.data import Batch
 from fewfire.events import Events
+from fewfire.nn.delta_pass import module_and_pass
 from fewfire.training import _health, plots
 from fewfire.training._run import Run
 
@@ -54,7 +55,7 @@ def _traffic(run: Run, example: Batch) -> dict[str, Events | Tensor]:
     sent: dict[object, Events | None] = {}
 
     def observe(owner: object, backend: str, call: engine.Call, result: engine.Result) -> None:
-        sent[owner] = result.events
+        sent[module_and_pass(owner)[0]] = result.events
 
     x, traffic = example.x, {"input": example.x}
     engine.observers.append(observe)
