@@ -157,12 +157,12 @@ class Layer(base.SequenceModule):
         return layout
 
     def _initial_state(self, x: Events | Tensor) -> State:
-        layout = self._state_layout(x.shape[1], x.dtype)
+        layout, device = self._state_layout(x.shape[1], x.dtype), x.device
         state = {
-            name: torch.zeros(shape, dtype=dtype, device=x.device) for name, (shape, dtype) in layout.items()
+            name: torch.zeros(*shape, dtype=dtype, device=device) for name, (shape, dtype) in layout.items()
         }
         if "seed" in state:
-            state["seed"] = base.new_seeds(x.shape[1], x.device, self.training)
+            state["seed"] = base.new_seeds(x.shape[1], device, self.training)
         return state
 
     def _check_state(self, state: Any, x: Events | Tensor) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_CPU = torch.device("cpu")
 _SMALL = 1 << 17  # Below this the C allocator reuses memory well.
 _HUGE_PAGE = 1 << 21
 _IDLE_FLOOR = 8 << 20
@@ -49,7 +50,7 @@ class Pool:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, use: Use = "result") -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALL:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.empty(*shape, dtype=dtype, device=_CPU)  # Torch parses this spelling fastest.
         with self._lock:
             block = self._take(size, use)
         array = np.ndarray(shape, _DTYPES[dtype], block.memory)
