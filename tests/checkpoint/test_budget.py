@@ -147,6 +147,22 @@ def test_event_lists_count():
     assert busy.memory - silent.memory >= 0.95 * 100 * 2 * 2000 * 12
 
 
+def test_planning_a_large_batch_runs_only_spans_that_fit():
+    model = ff.nn.Sequential(wide_layer(), ff.nn.Readout(2000, 1).double())
+    x = torch.ones(100, 64, 1).double()
+    spans = spans_run(model)
+    plan = Checkpointed(model, memory="64MB").plan(x)
+    assert max(spans) <= plan.schedule.chunk < 32
+
+
+def test_activity_is_averaged_over_all_pieces_of_the_probe():
+    model = ff.nn.Sequential(wide_layer(), ff.nn.Readout(2000, 1).double())
+    x = torch.zeros(64, 64, 1).double()
+    silent = Checkpointed(model, Standard(64)).plan(x).memory
+    x[16:32] = 1
+    assert Checkpointed(model, Standard(64)).plan(x).memory - silent >= 32 * 64 * 2000 * 12
+
+
 def test_a_burst_that_the_probe_missed_shortens_the_chunks():
     model = ff.nn.Sequential(wide_layer(), ff.nn.Readout(2000, 1).double())
     x = torch.zeros(160, 2, 1).double()

@@ -23,9 +23,12 @@ from fewfire.checkpoint._snapshots import snapshot_size
 from fewfire.checkpoint._spans import sequences, values
 from fewfire.events import Events, lists
 
-_SPAN = 32
+_SPAN = 32  # Activity is averaged over so many steps.
+_PIECE_BYTES = 8e6  # A span runs in pieces of this size, or the weights', lest it break the budget itself.
 _NODE_BYTES = 900  # Of an autograd node, with the headers of the tensors that it saves.
-_ENTRY_BYTES = 16  # An index and a value, and as much again for their gradient and their sorted copy.
+_ENTRY_BYTES = 9  # An index and a value, with the pool's slack.
+_PASSING_ENTRY_BYTES = 14  # Its staged copy and its gradient, which one layer at a time has.
+_BLOCK_ENTRY_BYTES = 20  # Its sorted copies, for the weight gradients of one block.
 _SCRATCH_BYTES = 2e6
 _POOL_SLACK = 1.125
 _BLOCK_ROWS = 1024  # For each thread of the CPU backend.
@@ -60,9 +63,10 @@ class _Tally:
     passing: int = 0  # The largest dense tensor that is made and dropped again.
     last_record: Tensor | None = None  # A fused layer saves all that its steps need as one run of bytes.
     layers: float = 0  # The records of our layers, and their dense outputs with the gradients of those.
-    currents: int = 0  # Those of the widest layer.
+    currents: int = 0  # Those of the widest layer. A block holds them and their gradient.
     weights: int = 0  # Those of the largest.
     entries: int = 0
+    busiest: int = 0  # The most entries of one layer.
     slots: int = 0
     nodes: int = 0
     output: int = 0
@@ -84,6 +88,7 @@ class _Tally:
             self.hold(lists(result.events).offsets)
             self.elsewhere += [tensor.detach() for tensor in lists(result.events)[1:]]
             self.entries += len(values(result.events))
+            self.busiest = max(self.busiest, len(values(result.events)))
             self.slots += result.events.shape.numel()
         currents = call.inputs.shape[:2].numel() * call.cell.gates * call.units * call.inputs.dtype.itemsize
         self.currents = max(self.currents, currents)
@@ -138,22 +143,36 @@ def _fresh(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.is_floating_point())
 
 
+def _in_pieces(problem: Problem, state: Any, start: int, stop: int, piece: int) -> tuple[list[_Tally], Any]:
+    tallies = []
+    for first in range(start, stop, piece):
+        tally, state = _tally(problem, state, first, min(first + piece, stop))
+        tallies.append(tally)
+    return tallies, state
+
+
 def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
     """The costs, and a nominal timing that is good only for comparing schedules."""
-    long = min(_SPAN, problem.steps)
-    short = max(long // 4, 1)
-    typical = problem.steps
+    span, typical = min(_SPAN, problem.steps), problem.steps
     if problem.lengths is not None:
         typical = int(problem.lengths.sum()) // max(len(problem.lengths), 1)
-    middle = max(typical // 2 - long, 0)  # Recordings often begin and end in silence.
-    later = min(middle + long, problem.steps - long)
-    with problem.leaving_generators(), torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
-        warming, state = _tally(problem, state, middle, middle + long)
-        few, _ = _tally(problem, state, later, later + short)
-        many, _ = _tally(problem, state, later, later + long)
-
-    step = max((many.bytes - few.bytes) / (long - short), 0) if long > short else many.bytes
+    middle = max(typical // 2 - span, 0)  # Recordings often begin and end in silence.
+    later = min(middle + span, problem.steps - span)
     weights = sum(weight.nbytes for weight in problem.weights().values())
+    with problem.leaving_generators(), torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
+        one, _ = _tally(problem, state, middle, middle + 1)
+        at_most = one.bytes + (_ENTRY_BYTES + _PASSING_ENTRY_BYTES) * one.slots
+        fitting = max(_PIECE_BYTES, weights) // max(at_most, 1)
+        long = min(2 ** int(max(fitting, 2)).bit_length() // 2, span)  # Equal pieces share their buffers.
+        short = max(long // 4, 1)
+        warming, state = _in_pieces(problem, state, middle, middle + span, long)
+        few, _ = _tally(problem, state, later, later + short)
+        warm, _ = _in_pieces(problem, state, later, later + span, long)
+
+    many, active = warm[0], max(warming, warm, key=lambda pieces: sum(piece.entries for piece in pieces))
+    entries, busiest = sum(piece.entries for piece in active), sum(piece.busiest for piece in active)
+    share = max(busiest / entries, 0.5) if entries else 1  # The busiest layer may change with the input.
+    step = max((many.bytes - few.bytes) / (long - short), 0) if long > short else many.bytes
     gradients = backward * sum(w.nbytes for w in problem.weights().values() if w.requires_grad)
     snapshot = snapshot_size(state, problem.device)
     costs = Costs(
@@ -162,14 +181,14 @@ def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
         gradients=_POOL_SLACK * gradients,
         snapshot=backward * snapshot,
         step=step,
-        entries=max(warming.entries, many.entries) / long,
+        entries=entries / span,
         slots=many.slots / long,
-        entry=_ENTRY_BYTES,
+        entry=_ENTRY_BYTES + _PASSING_ENTRY_BYTES * share,
         weight_sums=backward * (max(2 * _POOL_SLACK * many.weights - weights, 0) + many.shared_weights),
-        block_step=2 * many.currents / long,  # The currents, and their gradient.
+        block_step=2 * many.currents / long + backward * _BLOCK_ENTRY_BYTES * busiest / span,
         block_steps=_BLOCK_ROWS * torch.get_num_threads() / max(_batch(problem), 1),
         output=(1 + backward) * many.output / long,
-        output_entries=many.output_entries / long,
+        output_entries=sum(piece.output_entries for piece in warm) / span,
         input_gradient=backward * many.input / long,
     )
     return costs, _nominal_timing(problem, costs, weights, (many.nodes - few.nodes) / max(long - short, 1))
