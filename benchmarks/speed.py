@@ -2,6 +2,7 @@
 
     pip install ".[benchmarks]" && pip install --no-deps spikingjelly loguru
     python benchmarks/speed.py [GROUP...]     # measures these groups again; all by default
+    python benchmarks/speed.py --second spiking delta    # on another processor, to compare
     python benchmarks/speed_report.py         # rewrites the tables and plots of docs/speed.md
 
 Run it on an otherwise idle machine.
@@ -135,7 +136,9 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
-    groups = parser.parse_args().groups or GROUPS
+    parser.add_argument("--second", action="store_true", help="keep the results as the second processor's")
+    arguments = parser.parse_args()
+    groups, section = arguments.groups or GROUPS, "second" if arguments.second else "groups"
     if unknown := set(groups) - GROUPS.keys():
         parser.error(f"no such group: {unknown.pop()}")
     versions = {
@@ -149,7 +152,7 @@ def main():
             print(group, row["name"], times or row, flush=True)
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"version": 1, "groups": {}}
         rounded = json.loads(json.dumps(rows), parse_float=lambda text: float(f"{float(text):.4g}"))
-        results["groups"][group] = {"machine": machine() | versions, "rows": rounded}
+        results.setdefault(section, {})[group] = {"machine": machine() | versions, "rows": rounded}
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 
 

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 DOCS = Path(__file__).parent.parent / "docs"
-GROUPS = json.loads(Path(__file__).with_name("speed.json").read_text())["groups"]
+RESULTS = json.loads(Path(__file__).with_name("speed.json").read_text())
+GROUPS, SECOND = RESULTS["groups"], RESULTS["second"]
 STAGES = {
     "Forward": ["input_sums", "forward_steps"],
     "Time loop, backward": ["backward_steps"],
@@ -51,8 +52,8 @@ def activity(row):
     return f"{row['firing']:.1%}, {row['listed']:.0%}"
 
 
-def machine():
-    described = {json.dumps(group["machine"]) for group in GROUPS.values()}
+def machine(groups=GROUPS):
+    described = {json.dumps(group["machine"]) for group in groups.values()}
     text = "{processor}, {threads} threads; Python {python}, torch {torch}, Numba {numba}, JAX {jax}, "
     text += "snnTorch {snntorch}, SpikingJelly {spikingjelly}."
     return "\n".join(text.format(**json.loads(each)) for each in sorted(described))
@@ -103,6 +104,21 @@ def pairs(group, head, describe, scale=1):
         for row in rows(group)
     ]
     return table([*head, *contenders, "Ratio"], body)
+
+
+def second():
+    named = [(network(row), row) for row in SECOND["spiking"]["rows"]]
+    named += [
+        (f"Delta {row['name']}, batch {row['batch']}, {row['sparsity']:.0%} sparse", row)
+        for row in SECOND["delta"]["rows"]
+        if "LSTM" in row["name"]
+    ]
+    body = [
+        [name, spread(row["ms"]["fewfire"]), f"{spread(row['ms'][peer])}, {peer}", ratio(row)]
+        for name, row in named
+        for peer in [fastest_peer(row)]
+    ]
+    return f"{machine(SECOND)}\n\n{table(['Network', 'fewfire', 'Fastest peer', 'Ratio'], body)}"
 
 
 def growth():
@@ -162,6 +178,7 @@ SECTIONS = {
     "ceiling": ceiling,
     "dense": dense,
     "sweeps": sweep_ratios,
+    "second": second,
     "growth": growth,
     "threads": threads,
     "epochs": lambda: pairs("epochs", ["Recipe", "Firing, listed"], lambda row: [row["name"], activity(row)]),
