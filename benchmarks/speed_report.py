@@ -44,6 +44,11 @@ def ratio(row):
     return f"**{row['ms'][fastest_peer(row)]['median'] / row['ms']['fewfire']['median']:.1f}x**"
 
 
+def beside_fastest(row):
+    peer = fastest_peer(row)
+    return spread(row["ms"]["fewfire"]), f"{spread(row['ms'][peer])}, {peer}", ratio(row)
+
+
 def network(row):
     return row["name"] + ", cut-off" * (row["surrogate"] == "cutoff") + ", batch 1" * (row["batch"] == 1)
 
@@ -88,12 +93,11 @@ def dense():
     return table(
         ["Network", "Case", "Firing, listed", "fewfire", "Fastest peer", "Ratio"],
         [
-            [network(row), case, activity(row), spread(row["ms"]["fewfire"]),
-             f"{spread(row['ms'][fastest_peer(row)])}, {fastest_peer(row)}", ratio(row)]
+            [network(row), case, activity(row), *beside_fastest(row)]
             for group, case in [("busy", "50% firing"), ("uncut", "uncut surrogate")]
             for row in rows(group)
         ],
-    )  # fmt: skip
+    )
 
 
 def pairs(group, head, describe, scale=1):
@@ -113,11 +117,7 @@ def second():
         for row in SECOND["delta"]["rows"]
         if "LSTM" in row["name"]
     ]
-    body = [
-        [name, spread(row["ms"]["fewfire"]), f"{spread(row['ms'][peer])}, {peer}", ratio(row)]
-        for name, row in named
-        for peer in [fastest_peer(row)]
-    ]
+    body = [[name, *beside_fastest(row)] for name, row in named]
     return f"{machine(SECOND)}\n\n{table(['Network', 'fewfire', 'Fastest peer', 'Ratio'], body)}"
 
 

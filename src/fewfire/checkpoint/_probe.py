@@ -143,6 +143,13 @@ def _fresh(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.is_floating_point())
 
 
+def _piece_steps(one_step: _Tally, weight_bytes: int) -> int:
+    """A power of two, so that a span divides into equal pieces, which share their buffers."""
+    at_most = one_step.bytes + (_ENTRY_BYTES + _PASSING_ENTRY_BYTES) * one_step.slots
+    fitting = max(int(max(_PIECE_BYTES, weight_bytes) // max(at_most, 1)), 2)
+    return 1 << (fitting.bit_length() - 1)
+
+
 def _in_pieces(problem: Problem, state: Any, start: int, stop: int, piece: int) -> tuple[list[_Tally], Any]:
     tallies = []
     for first in range(start, stop, piece):
@@ -161,9 +168,7 @@ def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
     weights = sum(weight.nbytes for weight in problem.weights().values())
     with problem.leaving_generators(), torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
         one, _ = _tally(problem, state, middle, middle + 1)
-        at_most = one.bytes + (_ENTRY_BYTES + _PASSING_ENTRY_BYTES) * one.slots
-        fitting = max(_PIECE_BYTES, weights) // max(at_most, 1)
-        long = min(2 ** int(max(fitting, 2)).bit_length() // 2, span)  # Equal pieces share their buffers.
+        long = min(_piece_steps(one, weights), span)
         short = max(long // 4, 1)
         warming, state = _in_pieces(problem, state, middle, middle + span, long)
         few, _ = _tally(problem, state, later, later + short)
