@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from fewfire.data import Settings, encode
+from fewfire.data._event_files import read_events
+from fewfire.data._recording import encode_recording
 from tests.data.writers import (
     EVENT,
     aedat_bytes,
@@ -41,8 +43,71 @@ def test_numpy_files(tmp_path):
     np.testing.assert_array_equal(read(plain, time_unit="s", columns=list("xypt")), EXPECTED)
     with pytest.raises(ValueError, match="unnamed columns"):
         read(plain, time_unit="s")
-    with pytest.raises(ValueError, match=r"bool frames of shape \[9, 2\], not a row for each event"):
-        read(write_array(tmp_path / "e.npy", np.ones((9, 2), bool)), time_unit="s", columns=list("tx"))
+
+
+def test_events_win_over_the_pictures_beside_them(tmp_path):
+    np.savez(tmp_path / "a.npz", events=EVENTS, frames=np.ones((3, 8, 8)))
+    np.savez(tmp_path / "b.npz", events=PLAIN, frames=np.ones((3, 8, 8)))
+    for name in "ab":
+        found = read(tmp_path / f"{name}.npz", time_unit="us", columns=list("xypt"))
+        np.testing.assert_array_equal(found, EXPECTED)
+
+
+@pytest.mark.parametrize(
+    ("shape", "sensor"),
+    [((2, 3, 5), (5, 3, 2)), ((1, 3, 5), (5, 3, 1)), ((3, 5), (5, 3, 1)), ((3, 2, 5), (30,)), ((9,), (9,))],
+)
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.float64])
+def test_frames_are_one_step_each(tmp_path, shape, sensor, dtype):
+    frames = np.random.default_rng(0).poisson(0.7, (7, *shape)).astype(dtype)
+    frames[0] = frames[-2:] = 0
+    np.savez(tmp_path / "a.npz", frames=frames, label=3)
+    for path in tmp_path / "a.npz", write_array(tmp_path / "a.npy", frames):
+        recording = read_events(path)
+        assert (recording.unit, recording.sensor) == ("frame", sensor)
+        np.testing.assert_array_equal(read(path, sensor=sensor, origin="first"), frames.reshape(7, -1))
+
+
+def test_frames_keep_real_values_and_are_pooled_and_cropped(tmp_path):
+    frames = np.random.default_rng(0).normal(size=(6, 2, 4, 4)).astype(np.float32)
+    frames[frames > 0.5], frames[0, 0, 0, 0] = 0, 70_000
+    recording = read_events(write_array(tmp_path / "a.npy", frames))
+    sample, cropped = encode_recording(recording, Settings.of("events", sensor=[4, 4, 2], steps=8))
+    assert cropped == 0
+    np.testing.assert_array_equal(
+        frames_of(sample.events(32)), np.pad(frames.reshape(6, 32), [(0, 2), (0, 0)])
+    )
+    settings = Settings.of("events", sensor=[4, 4, 1], resize=[2, 2], steps=5)
+    sample, cropped = encode_recording(recording, settings)
+    assert cropped == np.count_nonzero(frames[5])
+    pooled = frames[:5].astype(float).reshape(5, 2, 2, 2, 2, 2).sum((1, 3, 5)).reshape(5, 4)
+    np.testing.assert_array_equal(frames_of(sample.events(4)), pooled.astype(np.float32))
+
+
+def test_frames_without_any_event_keep_their_length(tmp_path):
+    assert read(write_array(tmp_path / "a.npy", np.zeros((5, 2, 8, 8)))).tolist() == [[0] * 128] * 5
+
+
+@pytest.mark.parametrize("array", [PLAIN[::-1], PLAIN.T, np.hstack([PLAIN, PLAIN[:, :1]]), PLAIN[:, 2:]])
+def test_a_list_of_events_is_not_taken_for_frames_unless_it_is_called_so(tmp_path, array):
+    with pytest.raises(ValueError, match=r"unnamed columns.*setting columns.*frames=array"):
+        read_events(write_array(tmp_path / "a.npy", array))
+    np.savez(tmp_path / "a.npz", frames=array)
+    assert read_events(tmp_path / "a.npz").frames == len(array)
+
+
+@pytest.mark.parametrize(
+    ("frames", "message"),
+    [
+        (np.ones((2, 3, 2, 8, 8)), "one recording in each file"),
+        (np.ones((0, 2, 8, 8)), r"got float64 \[0, 2, 8, 8\]"),
+        (np.full((2, 2, 8, 8), np.nan), "got nan in frame 0"),
+        (np.ones((2, 2, 8, 9)), "outside the sensor"),
+    ],
+)
+def test_bad_frames(tmp_path, frames, message):
+    with pytest.raises(ValueError, match=message):
+        read(write_array(tmp_path / "a.npy", frames))
 
 
 def test_pickles_are_refused(tmp_path):

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fewfire.data import _cameras
+from fewfire.data._frames import may_list_events, recording_of_frames
 from fewfire.data._recording import UNIT_NAMES, Recording, check_count, field_of, recording_of
 from fewfire.data._tables import ROUNDED, Table, find_table, numbers, read_text
 
@@ -45,15 +46,30 @@ def _from_array(array: np.ndarray, columns: tuple[str, ...], unit: str = "") -> 
     if array.dtype.names:
         return recording_of(array, unit)
     if array.ndim > 2 or array.dtype == bool:
+        return recording_of_frames(array)
+    if columns:
+        if array.ndim != 2 or array.shape[1] != len(columns):
+            raise ValueError(f"expected an array of shape [events, {len(columns)}], got {list(array.shape)}")
+        return recording_of(dict(zip(columns, array.T, strict=True)), unit)
+    if array.ndim < 2 or may_list_events(array):
         raise ValueError(
-            f"holds {array.dtype} frames of shape {list(array.shape)}, not a row for each event; "
-            "for a raster, save `t, x = raster.nonzero()` with numpy.savez(file, t=t, x=x)"
+            f"holds an array of shape {list(array.shape)} with unnamed columns; if its rows are events, "
+            f"{_NAME_COLUMNS}; if they are frames, save it with numpy.savez(file, frames=array)"
         )
-    if not columns:
-        raise ValueError(f"holds an array of shape {list(array.shape)} with unnamed columns; {_NAME_COLUMNS}")
-    if array.ndim != 2 or array.shape[1] != len(columns):
-        raise ValueError(f"expected an array of shape [events, {len(columns)}], got {list(array.shape)}")
-    return recording_of(dict(zip(columns, array.T, strict=True)), unit)
+    return recording_of_frames(array)
+
+
+def _from_arrays(arrays: dict[str, np.ndarray], columns: tuple[str, ...]) -> Recording:
+    """An array for each field, or else one array of events or frames. Others may hold labels and notes."""
+    if _has_events(arrays):
+        return recording_of(arrays)
+    tables = {name: array for name, array in arrays.items() if array.dtype.names or array.ndim >= 2}
+    # A camera's events may be saved beside its pictures.
+    lists = [a for name, a in tables.items() if a.dtype.names or (a.ndim == 2 and name != "frames")]
+    if "frames" in tables and not any(array.dtype.names or columns for array in lists):
+        return recording_of_frames(tables["frames"])
+    found = lists or list(tables.values())
+    return _from_array(found[0], columns) if len(found) == 1 else recording_of(arrays)
 
 
 def _read_numpy(path: Path, columns: tuple[str, ...]) -> Recording:
@@ -69,10 +85,7 @@ def _read_numpy(path: Path, columns: tuple[str, ...]) -> Recording:
         if "objects" in str(error).lower() or "allow_pickle" in str(error):
             raise ValueError("holds pickled objects, which could run code; save plain arrays") from None
         raise ValueError(f"is truncated or damaged: {error}") from None
-    if _has_events(arrays):
-        return recording_of(arrays)
-    tables = [array for array in arrays.values() if array.dtype.names or array.ndim == 2]
-    return _from_array(tables[0], columns) if len(tables) == 1 else recording_of(arrays)
+    return _from_arrays(arrays, columns)
 
 
 def _load_arrays(path: Path) -> dict[str, np.ndarray]:

@@ -8,9 +8,10 @@ import numpy as np
 
 from fewfire._binning import _bins, bin_events
 from fewfire.data._settings import MAX_STEPS, TICKS_PER_SECOND, Settings
-from fewfire.data._sparse import Sparse
+from fewfire.data._sparse import Sparse, float_type
 
 MAX_EVENTS = 2**29
+FRAME = "frame"  # The unit of a recording that is already binned.
 
 _FIELDS = {
     "t": "t ts time times timestamp timestamps spiketime spiketimes",
@@ -29,17 +30,25 @@ UNIT_NAMES = {name: unit for unit, names in _UNITS.items() for name in names.spl
 
 
 class Recording(NamedTuple):
-    """Events in any order. `x` is the channel where there is no `y`. `unit` is empty if the file has none."""
+    """Events in any order. `x` is the channel where there is no `y`. `unit` is empty if the file has none.
+
+    `sensor` is the size that the file states, if any, in the form of `Settings.sensor`. Where the unit is
+    `FRAME`, the file held `frames` frames: `t` is then the frame of an entry that is not zero, and `values`
+    is what it holds.
+    """
 
     t: np.ndarray
     x: np.ndarray
     y: np.ndarray | None = None
     p: np.ndarray | None = None
     unit: str = ""
+    sensor: tuple[int, ...] = ()
+    values: np.ndarray | None = None
+    frames: int = 0
 
     def take(self, kept: np.ndarray | slice) -> "Recording":
-        y, p = (None if column is None else column[kept] for column in (self.y, self.p))
-        return Recording(self.t[kept], self.x[kept], y, p, self.unit)
+        y, p, values = (None if column is None else column[kept] for column in (self.y, self.p, self.values))
+        return self._replace(t=self.t[kept], x=self.x[kept], y=y, p=p, values=values)
 
 
 def check_count(events: int) -> None:
@@ -119,6 +128,8 @@ def bin_recording(
 
 
 def encode_recording(recording: Recording, settings: Settings) -> tuple[Sparse, int]:
+    if recording.unit == FRAME:
+        return _encode_frames(recording, settings)
     unit = recording.unit or settings.time_unit
     if not unit:
         raise ValueError(missing_unit(recording))
@@ -127,6 +138,23 @@ def encode_recording(recording: Recording, settings: Settings) -> tuple[Sparse, 
         dt = round(dt)
     t0 = 0 if settings.origin == "zero" else None
     return bin_recording(recording, settings.sensor, dt, t0, settings.steps, settings.resize)
+
+
+def _encode_frames(recording: Recording, settings: Settings) -> tuple[Sparse, int]:
+    """One step for each frame. Pooling adds values up, as it does counts.
+
+    The values are integers if all are counts that fit 16 bits, and else of torch's default type.
+    """
+    assert recording.values is not None
+    steps = settings.steps or recording.frames
+    kept = recording.t < steps
+    units, size = _units(recording, settings.sensor, settings.resize)
+    places, entry = np.unique(recording.t[kept] * size + units[kept], return_inverse=True)
+    sums = np.bincount(entry, recording.values[kept], len(places))
+    are_counts = ((sums > 0) & (sums < 2**16) & (sums == np.floor(sums))).all()
+    offsets = np.searchsorted(places, np.arange(steps + 1) * size)
+    values: np.ndarray = sums.astype(np.int64 if are_counts else float_type())
+    return Sparse(offsets, (places % size).astype(np.int32), values), len(kept) - int(kept.sum())
 
 
 def missing_unit(recording: Recording) -> str:
