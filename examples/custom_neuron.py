@@ -7,8 +7,10 @@ from fewfire.cells import Cell, Step, fire
 
 
 def resonate(state, currents, p):
-    v = p.decay * state.v + p.omega * state.u
-    u = p.decay * state.u - p.omega * v + currents.total()
+    # The state is the complex number u + iv, which turns by omega and shrinks a little with each step.
+    cos, sin = p.decay * p.omega.cos(), p.decay * p.omega.sin()
+    u = cos * state.u - sin * state.v + currents.total()
+    v = sin * state.u + cos * state.v
     spike = fire(u - p.threshold, p.surrogate)
     return Step({"u": u - p.threshold * spike.value.detach(), "v": v}, spike)
 

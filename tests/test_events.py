@@ -101,11 +101,7 @@ ONES = Events.from_dense(torch.ones(2, 2, 3))
     [
         (lambda: Events.from_dense(torch.ones(2, 3)), ValueError, r"\[steps, batch, units\], got \[2, 3\]"),
         (lambda: Events.from_dense(np.ones((1, 1, 1))), TypeError, "expected a real tensor"),
-        (lambda: ONES[0], TypeError, r"expected x\[t0:t1\]"),
-        (lambda: ONES[::2], TypeError, "no stride"),
-        (lambda: ONES[:, :, :1], TypeError, "expected"),
         (lambda: ONES.sum(3), IndexError, "from -3 to 2"),
-        (lambda: ONES.to(torch.int32), TypeError, "floating-point"),
         (lambda: Events.cat([]), ValueError, "at least one part"),
         (lambda: Events.cat([ONES, ONES[:, :1]]), ValueError, "differ only in dimension 0"),
         (lambda: Events.cat([ONES, torch.ones(2, 2, 3)]), TypeError, "expected Events"),

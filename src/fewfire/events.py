@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import numbers
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from fewfire._binning import bin_events
 from fewfire._eager import eager
+from fewfire._tensor_like import TensorLike
+from fewfire._torch import in_custom_forward, pytree, under_func_transform
+
+Dims = int | Sequence[int] | None
 
 
 class Lists(NamedTuple):
@@ -31,11 +37,14 @@ class Lists(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Events:
+class Events(TensorLike):
     """A `[T, B, N]` sequence, stored as a list of (index, value) for each step and sample.
 
     Values take part in autograd. An entry of value 0 is listed in order to receive a gradient, so no
     operation prunes one. Make events with `from_dense` or `from_times`.
+
+    They can be used as a tensor, with the value and gradient of `to_dense()`. Sums of events, scaling,
+    joining and spans of time give `Events` again; `sum` and `mean` read the lists; the rest is dense.
     """
 
     _lists: Lists
@@ -72,19 +81,24 @@ class Events:
     @staticmethod
     @eager
     def cat(parts: Sequence[Events], dim: int = 0) -> Events:
-        """Joins events along time (0) or the batch (1)."""
-        if dim not in (0, 1) or not parts:
-            raise ValueError(f"expected at least one part and dim 0 or 1, got {len(parts)} and dim={dim}")
+        """Joins events along time (0), the batch (1) or the units (2)."""
+        if dim not in range(-3, 3) or not parts:
+            raise ValueError(f"expected at least one part and dim 0, 1 or 2, got {len(parts)} and dim={dim}")
+        dim %= 3
         if not all(isinstance(part, Events) for part in parts):
             raise TypeError(f"expected Events to join, got {[type(part).__name__ for part in parts]}")
         shapes = [list(part.shape) for part in parts]
-        if len({(shape[1 - dim], shape[2]) for shape in shapes}) > 1:
+        if len({(*shape[:dim], *shape[dim + 1 :]) for shape in shapes}) > 1:
             raise ValueError(f"expected shapes that differ only in dimension {dim}, got {shapes}")
         if len(parts) == 1:
             return parts[0]
-        counts = [part._lists.offsets.diff() for part in parts]
         shape = list(shapes[0])
         shape[dim] = sum(each[dim] for each in shapes)
+        if dim == 2:
+            if shape[2] >= 2**31:
+                raise ValueError(f"expected fewer than 2**31 units in all, got {shape[2]:,}")
+            return _merged(parts, [sum(each[2] for each in shapes[:k]) for k in range(len(parts))], shape)
+        counts = [part._lists.offsets.diff() for part in parts]
         joined = from_lists(
             offsets_of(torch.cat(counts)),
             torch.cat([part._lists.indices for part in parts]),
@@ -94,7 +108,7 @@ class Events:
         if dim == 0:
             return joined
         rows = torch.arange(shape[0] * shape[1], device=joined.device).split([len(each) for each in counts])
-        return joined._take(torch.cat([r.view(s[:2]) for r, s in zip(rows, shapes, strict=True)], dim=1))
+        return take_rows(joined, torch.cat([r.view(s[:2]) for r, s in zip(rows, shapes, strict=True)], dim=1))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -108,6 +122,17 @@ class Events:
     def requires_grad(self) -> bool:
         return self._lists.values.requires_grad
 
+    @property
+    def grad_fn(self) -> Any:
+        return self._lists.values.grad_fn
+
+    @property
+    def data(self) -> Events:
+        return self.detach()
+
+    def _outline(self) -> Tensor:
+        return self._lists.values.new_empty(()).expand(self.shape)
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -115,54 +140,77 @@ class Events:
         return f"Events(shape={list(self.shape)}, listed={len(self._lists.indices)}, dtype={self.dtype})"
 
     @eager
-    def __getitem__(self, key: slice | tuple[slice, slice]) -> Events:
-        """`x[t0:t1]`, which shares memory with `x`, or `x[t0:t1, b0:b1]`."""
-        keys = key if isinstance(key, tuple) else (key,)
-        if not 1 <= len(keys) <= 2 or any(not isinstance(k, slice) or k.step not in (None, 1) for k in keys):
-            raise TypeError(f"expected x[t0:t1] or x[t0:t1, b0:b1], with no stride, got the index {key!r}")
-        steps, batch, units = self.shape
-        span = range(steps)[keys[0]]
-        offsets = self._lists.offsets[span.start * batch : (span.start + len(span)) * batch + 1]
+    def __getitem__(self, key: Any) -> Any:
+        """`x[t0:t1]`, which shares memory with `x`, and `x[t0:t1, b0:b1]` are events. The rest is dense."""
+        keys = list(key) if isinstance(key, tuple) else [key]
+        spans = []  # Narrowing time and the batch first spares making all of the sequence dense.
+        for axis, (index, size) in enumerate(zip(keys, self.shape[:2], strict=False)):
+            if isinstance(index, slice) and index.step in (None, 1):
+                spans.append(range(size)[index])
+                keys[axis] = slice(None)
+            elif isinstance(index, numbers.Integral) and not isinstance(index, bool):
+                if not -size <= int(index) < size:
+                    raise IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
+                spans.append(range(size)[int(index) % size :][:1])
+                keys[axis] = 0
+            else:
+                break
+        part = self._span(*spans) if spans else self
+        if len(keys) == len(spans) and all(isinstance(index, slice) for index in keys):
+            return part
+        return part.to_dense()[tuple(keys) if isinstance(key, tuple) else keys[0]]
+
+    def _span(self, steps: range, samples: range | None = None) -> Events:
+        _, batch, units = self.shape
+        offsets = self._lists.offsets[steps.start * batch : (steps.start + len(steps)) * batch + 1]
         entries = slice(int(offsets[0]), int(offsets[-1]))
         part = from_lists(
             offsets - entries.start,
             self._lists.indices[entries],
             self._lists.values[entries],
-            (len(span), batch, units),
+            (len(steps), batch, units),
         )
-        if len(keys) == 1:
+        if samples is None:
             return part
-        return part._take(
-            torch.arange(len(span) * batch, device=self.device).view(len(span), batch)[:, keys[1]]
-        )
-
-    def _take(self, rows: Tensor) -> Events:
-        """The events whose step t and sample b are this one's row `rows[t, b]`."""
-        old = self._lists
-        starts = old.offsets[rows.flatten()]
-        counts = old.offsets[rows.flatten() + 1] - starts
-        offsets = offsets_of(counts)
-        entries = torch.repeat_interleave(starts - offsets[:-1], counts)
-        entries += torch.arange(len(entries), device=self.device)
-        indices, values = old.indices.index_select(0, entries), old.values.index_select(0, entries)
-        return from_lists(offsets, indices, values, (*rows.shape, self.shape[2]))
+        rows = torch.arange(len(steps) * batch, device=self.device).view(len(steps), batch)
+        return take_rows(part, rows[:, samples.start : samples.start + len(samples)])
 
     @eager
     def to_dense(self) -> Tensor:
         return self._sum_into([0, 1, 2])
 
     @eager
-    def sum(self, dim: int | Sequence[int] | None = None) -> Tensor:
-        """Equals `to_dense().sum(dim)`, at the cost of the lists. Differentiable."""
-        dims = [0, 1, 2] if dim is None else list(dim) if isinstance(dim, Sequence) else [dim]
-        if not dims or any(not -3 <= d < 3 for d in dims):
+    def sum(
+        self, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, **numpy_names: Any
+    ) -> Tensor:
+        """Equals `to_dense().sum(...)`, at the cost of the lists. Differentiable."""
+        dim, keepdim = numpy_names.pop("axis", dim), numpy_names.pop("keepdims", keepdim)
+        if numpy_names or not (dtype or self.dtype).is_floating_point:
+            return torch.sum(self.to_dense(), dim, keepdim, dtype=dtype, **numpy_names)
+        dims = list(dim) if isinstance(dim, Sequence) else [] if dim is None else [dim]
+        if any(not -3 <= d < 3 for d in dims):
             raise IndexError(f"expected dimensions from -3 to 2, got {dim}")
-        kept = sorted({0, 1, 2} - {d % 3 for d in dims})
-        return self._sum_into(kept) if kept else self._lists.values.sum()
+        kept = sorted({0, 1, 2} - {d % 3 for d in dims}) if dims else []
+        # Entries are added one by one, and in half precision a count would stall at 256 or 2,048.
+        wide = self.to(torch.promote_types(dtype or self.dtype, torch.float32))
+        total = (wide._sum_into(kept) if kept else wide._lists.values.sum()).to(dtype or self.dtype)
+        return total.view([n if d in kept else 1 for d, n in enumerate(self.shape)]) if keepdim else total
+
+    @eager
+    def mean(self, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Tensor:
+        """Equals `to_dense().mean(...)`, at the cost of the lists. Differentiable."""
+        total = self.sum(*args, dtype=torch.promote_types(dtype or self.dtype, torch.float32), **kwargs)
+        return total.div_(self.shape.numel() // max(total.numel(), 1)).to(dtype or self.dtype)
 
     def _sum_into(self, kept: list[int]) -> Tensor:
         _, batch, units = self.shape
         _, indices, values = self._lists
+        if values.requires_grad and in_custom_forward():
+            warnings.warn(
+                "an autograd.Function follows only arguments that are tensors, so these Events get no "
+                "gradient from it; pass it x.to_dense(), or x.detach() if no gradient is meant",
+                stacklevel=4,
+            )
         if kept == [2]:
             place = indices.long()
         else:
@@ -179,14 +227,12 @@ class Events:
         return with_values(self, self._lists.values.detach())
 
     @eager
-    def to(self, *args: Any, **kwargs: Any) -> Events:
-        """Moves the events or changes the type of their values; takes the arguments of `Tensor.to`."""
-        offsets, indices, values = self._lists
-        values = values.to(*args, **kwargs)
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """As `Tensor.to`. Events hold floats, so any other type gives a dense tensor."""
+        values = self._lists.values.to(*args, **kwargs)
         if not values.is_floating_point():
-            raise TypeError(f"expected a floating-point type for the values of events, got {values.dtype}")
-        move = {"device": values.device, "non_blocking": kwargs.get("non_blocking", False)}
-        return from_lists(offsets.to(**move), indices.to(**move), values, self.shape)
+            return self.to_dense().to(*args, **kwargs)
+        return _moved(self, values, kwargs.get("non_blocking", False))
 
     def pin_memory(self) -> Events:
         return Events(Lists(*(tensor.pin_memory() for tensor in self._lists)), self.shape)
@@ -205,6 +251,11 @@ def from_lists(offsets: Tensor, indices: Tensor, values: Tensor, shape: Sequence
 
 
 def from_mask(dense: Tensor, listed: Tensor) -> Events:
+    if under_func_transform():  # Under vmap no size may depend on the data, so every unit is listed.
+        steps, batch, units = dense.shape
+        offsets = torch.arange(steps * batch + 1, device=dense.device) * units
+        indices = torch.arange(units, dtype=torch.int32, device=dense.device).repeat(steps * batch)
+        return from_lists(offsets, indices, dense.where(listed, dense.new_zeros(())).flatten(), dense.shape)
     rows, indices = listed.flatten(0, 1).nonzero(as_tuple=True)
     counts = torch.bincount(rows, minlength=dense.shape[0] * dense.shape[1])
     values = dense.flatten().index_select(0, rows * dense.shape[2] + indices)
@@ -213,6 +264,18 @@ def from_mask(dense: Tensor, listed: Tensor) -> Events:
 
 def with_values(events: Events, values: Tensor) -> Events:
     return Events(events._lists._replace(values=values), events.shape)
+
+
+def take_rows(events: Events, rows: Tensor) -> Events:
+    """The events whose step t and sample b are the row `rows[t, b]` of these."""
+    old = events._lists
+    starts = old.offsets[rows.flatten()]
+    counts = old.offsets[rows.flatten() + 1] - starts
+    offsets = offsets_of(counts)
+    entries = torch.repeat_interleave(starts - offsets[:-1], counts)
+    entries += torch.arange(len(entries), device=events.device)
+    indices, values = old.indices.index_select(0, entries), old.values.index_select(0, entries)
+    return from_lists(offsets, indices, values, (*rows.shape, events.shape[2]))
 
 
 def split_steps(events: Events, steps: int) -> list[Events]:
@@ -227,13 +290,103 @@ def offsets_of(counts: Tensor) -> Tensor:
     return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
 
 
-_pytree.register_pytree_node(
+# The operations that keep events sparse. Each has the arguments of its namesake in torch.
+
+
+def _moved(events: Events, values: Tensor, non_blocking: bool = False) -> Events:
+    offsets, indices = (part.to(values.device, non_blocking=non_blocking) for part in events._lists[:2])
+    return from_lists(offsets, indices, values, events.shape)
+
+
+def _merged(parts: Sequence[Events], first_units: Sequence[int], shape: Sequence[int]) -> Events:
+    """The sum of the parts, each moved up by so many units. It lists what any of them lists."""
+    units = max(shape[2], 1)
+    places = [
+        part._lists.rows() * units + part._lists.indices + first
+        for part, first in zip(parts, first_units, strict=True)
+    ]
+    listed, entries = torch.cat(places).unique(return_inverse=True)
+    values = torch.cat([part._lists.values for part in parts])
+    counts = torch.bincount(listed // units, minlength=shape[0] * shape[1])
+    summed = values.new_zeros(len(listed)).index_add(0, entries, values)
+    return from_lists(offsets_of(counts), (listed % units).int(), summed, shape)
+
+
+def _add(input: Any, other: Any, *, alpha: Any = 1, sign: int = 1, **rest: Any) -> Any:
+    if rest or not isinstance(alpha, numbers.Real) or not math.isfinite(alpha):
+        return NotImplemented
+    if type(input) is int and input == 0 and alpha * sign == 1:  # Python's `sum` starts from 0.
+        return other
+    if not (isinstance(input, Events) and isinstance(other, Events) and input.shape == other.shape):
+        return NotImplemented
+    if alpha * sign != 1:
+        other = with_values(other, other._lists.values * float(alpha) * sign)
+    return _merged([input, other], [0, 0], input.shape)
+
+
+def _scaled(events: Any, factor: Any, operation: Any) -> Any:
+    """Stays sparse where the factor leaves zeros as they are, and does not broadcast the events."""
+    if not isinstance(events, Events) or not isinstance(factor, numbers.Real | Tensor):
+        return NotImplemented
+    _, indices, values = events._lists
+    zeros = operation(values.new_zeros(()), factor)
+    sizes = zip(reversed(zeros.shape), reversed(events.shape), strict=False)
+    fits = zeros.dim() <= 3 and all(size in (1, own) for size, own in sizes)
+    if not fits or zeros.is_complex() or under_func_transform() or zeros.isnan().any():
+        return NotImplemented
+    if isinstance(factor, Tensor) and factor.dim():
+        rows, batch = events._lists.rows(), max(events.shape[1], 1)
+        place = zip((rows // batch, rows % batch, indices)[-factor.dim() :], factor.shape, strict=True)
+        factor = factor[tuple(index % max(size, 1) for index, size in place)]
+    return with_values(events, operation(values, factor))
+
+
+def _multiply(input: Any, other: Any, **rest: Any) -> Any:
+    events, factor = (input, other) if isinstance(input, Events) else (other, input)
+    return NotImplemented if rest else _scaled(events, factor, torch.mul)
+
+
+def _divide(input: Any, other: Any, **rest: Any) -> Any:
+    return NotImplemented if rest else _scaled(input, other, torch.div)
+
+
+def _join(tensors: Any, dim: int = 0, **rest: Any) -> Any:
+    dim = rest.pop("axis", dim)
+    if rest or not all(isinstance(part, Events) for part in tensors):
+        return NotImplemented
+    return Events.cat(tensors, dim)
+
+
+def _of_values(name: str) -> Any:
+    """For an operation that acts on each value alone, and maps 0 to 0."""
+
+    def operation(input: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(input, Events) or "out" in kwargs:
+            return NotImplemented
+        return _moved(input, getattr(input._lists.values, name)(*args, **kwargs))
+
+    return operation
+
+
+Events._SPARSE = {
+    "add": _add,
+    "sub": functools.partial(_add, sign=-1),
+    "mul": _multiply,
+    "div": _divide,
+    "cat": _join,
+    "sum": lambda input, *args, **kwargs: input.sum(*args, **kwargs),
+    "mean": lambda input, *args, **kwargs: input.mean(*args, **kwargs),
+    **{name: _of_values(name) for name in ("neg", "clone", "contiguous", "detach", "cpu", "cuda")},
+    **{name: _of_values(name) for name in ("float", "double", "half", "bfloat16")},
+}
+
+pytree.register_pytree_node(
     Events,
     lambda events: (list(events._lists), tuple(events.shape)),
     lambda leaves, shape: Events(Lists(*leaves), torch.Size(shape)),
     serialized_type_name="fewfire.Events",
     flatten_with_keys_fn=lambda events: (
-        [(_pytree.SequenceKey(i), leaf) for i, leaf in enumerate(events._lists)],
+        [(pytree.SequenceKey(i), leaf) for i, leaf in enumerate(events._lists)],
         tuple(events.shape),
     ),
 )

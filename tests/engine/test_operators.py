@@ -69,7 +69,24 @@ def everything(x):
     )
 
 
-def test_operators_and_their_gradients():
+def composed(x):
+    y, size, share = 0.3 - x, x.abs() + 0.5, x.tanh() * 0.9
+    return (
+        *(x.sin(), (7 * x).cos(), share.tan(), share.asin(), share.acos(), x.atan(), torch.atan2(x, y)),
+        *(x.sinh(), x.cosh(), x.asinh(), share.atanh(), x.expm1(), x.exp2(), size.log2(), size.log10()),
+        *(size**0.3, size**y, 2**x, x.clamp(-1.1, 1.1) ** 17, torch.hypot(x, y), torch.logaddexp(x, y)),
+        *(x.erf(), x.erfc(), x.sigmoid().clamp(0.1, 0.9).logit(), share.logit(0.1)),
+        *(x.ceil() * x, x.round() * x, x.trunc() * x, x.frac(), x % 0.75, x % -size, x.fmod(0.75)),
+        *(x * (x.detach() // 0.75), x * torch.div(x, size, rounding_mode="trunc")),
+        *(F.gelu(x), F.gelu(x, approximate="tanh"), F.elu(x, 0.7), F.selu(x), F.celu(x, 2.0), F.mish(x)),
+        *(F.hardsigmoid(2 * x), F.hardswish(2 * x), F.logsigmoid(x), F.softsign(x), F.relu6(3 * x)),
+        *(F.softshrink(x), F.hardshrink(x), F.tanhshrink(x), F.threshold(x, 0.2, -1.0), x.nan_to_num()),
+        *(torch.addcdiv(x, y, size, value=2), x * torch.heaviside(x.detach(), y.detach()), x * x.isfinite()),
+    )
+
+
+@pytest.mark.parametrize("everything", [everything, composed])
+def test_operators_and_their_gradients(everything):
     x = torch.randn(203, requires_grad=True)
     exact = x.detach().double().requires_grad_()
     ours, theirs = through_a_cell(everything, x), torch.stack(everything(exact))
@@ -85,8 +102,13 @@ def transcendental(x):
     return x.exp(), x.tanh(), x.sigmoid(), x.abs().log()
 
 
-def test_vector_math_is_within_four_units_in_the_last_place():
-    small = torch.logspace(-30, 1, 50_000)
+def circular(x):
+    return x.sin(), x.cos()
+
+
+@pytest.mark.parametrize(("transcendental", "decades"), [(transcendental, 1), (circular, 6)])
+def test_vector_math_is_within_four_units_in_the_last_place(transcendental, decades):
+    small = torch.logspace(-30, decades, 50_000)
     x = torch.cat([torch.linspace(-86, 88.5, 400_001), torch.linspace(-2, 2, 200_000), small, -small])
     exact = torch.stack(transcendental(x.double()))
     unit = torch.exp2(exact.abs().clamp(min=2.0**-126).log2().floor() - 23)
@@ -100,17 +122,29 @@ def test_vector_math_at_the_extremes():
     )
 
 
+def test_composed_functions_at_their_edges():
+    def edges(x):
+        rounded = x.round(), x.ceil(), x.trunc(), x.nan_to_num(), x.clamp(-9, 9) % 1.5
+        smooth = x.expm1(), x.erf(), x.atan(), x.asinh(), x.asin(), F.elu(x), x.clamp(-9, 9).sinh()
+        return *rounded, *smooth, x.clamp(-9, 9) ** x.new_full(x.shape, 3), x ** (x * 0).nan_to_num()
+
+    x = torch.tensor([math.nan, math.inf, -math.inf, 0, 1e30, -1e30, 0.5, 1.5, -2.5, 1, -1, -3, 1e-20])
+    torch.testing.assert_close(through_a_cell(edges, x), torch.stack(edges(x)), equal_nan=True)
+    sines = through_a_cell(circular, x)
+    assert sines[:, :3].isnan().all() and (sines[:, 3:].abs() <= 1).all()
+
+
 OUTSIDE = torch.ones(1)
 
 
 @pytest.mark.parametrize(
     ("function", "named"),
     [
-        (torch.erf, "aten.erf"),
+        (torch.lgamma, "aten.lgamma"),
         (lambda x: x - x.mean(), "aten.mean"),
         (lambda x: x.roll(1), "aten.roll"),
         (lambda x: x.double().float(), "float64"),
-        (lambda x: x.abs() ** 0.3, "aten.pow"),
+        (lambda x: x.round(decimals=1), "aten.round"),
         (lambda x: x / x.shape[-1], "shape"),
         (lambda x: x * OUTSIDE, "from outside"),
         (lambda x: x if torch.ones(()) > 0 else -x, "Python value"),

@@ -69,15 +69,27 @@ class Cell:
 
 
 class _Spike(torch.autograd.Function):
+    """The step function, with the surrogate's slope, for every mode of differentiation."""
+
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, d: Tensor, surrogate: Surrogate) -> Tensor:
-        ctx.save_for_backward(d)
-        ctx.surrogate = surrogate
+    def forward(d: Tensor, surrogate: Surrogate) -> Tensor:
         return torch.where(d.isnan(), d, (d > 0).to(d.dtype))  # A NaN must not pass for silence.
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        d, ctx.surrogate = inputs
+        ctx.save_for_backward(d)
+        ctx.save_for_forward(d)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad * ctx.surrogate(ctx.saved_tensors[0]), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent * ctx.surrogate(ctx.saved_tensors[0])
 
 
 def fire(d: Tensor, surrogate: Surrogate) -> Emission:

@@ -12,7 +12,7 @@ from torch.nn.functional import embedding_bag
 
 from fewfire import engine
 from fewfire.cells import Cell, Currents, Step
-from fewfire.events import Events, lists
+from fewfire.events import Events, lists, take_rows
 
 
 def run(call: engine.Call, assemble: Callable[[Events], Events]) -> engine.Result:
@@ -38,7 +38,7 @@ def run(call: engine.Call, assemble: Callable[[Events], Events]) -> engine.Resul
     if lengths is None:
         return engine.Result(events, (), dict(state), last.to_dense()[0], None)
     rows = (lengths - 1).clamp(min=0) * len(lengths) + torch.arange(len(lengths), device=lengths.device)
-    emitted = events._take(rows[None]).to_dense()[0].where(lengths[:, None] > 0, emitted)
+    emitted = take_rows(events, rows[None]).to_dense()[0].where(lengths[:, None] > 0, emitted)
     return engine.Result(events, (), dict(state), emitted, None)
 
 

@@ -108,6 +108,7 @@ class Sharded(nn.SequenceModule):
         result = self._run(x, state, lengths)
         if (events := result.events) is None:
             raise ValueError("Sharded expected a cell that emits events")
+        base.check_backward_hooks(self, events)
         if layer.dropout and self.training:
             events = self._dropped_out(events, state)
         state = {**state, **result.state}
@@ -150,7 +151,7 @@ class Sharded(nn.SequenceModule):
         placed = from_lists(
             offsets, indices + self.neurons.start, values, (*events.shape[:2], self.out_features)
         )
-        kept = engine.dropout(placed, self.layer.dropout, state["seed"], state["step"])
+        kept = engine.dropout(placed, self.layer.dropout, state["seed"], base.clock(state))
         return with_values(events, lists(kept).values)
 
     def _made(self, make: Callable[[int], nn.Layer]) -> nn.Layer:

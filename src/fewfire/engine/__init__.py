@@ -2,6 +2,7 @@
 
 from fewfire.engine.backends import FallbackWarning, backend, requested_backend
 from fewfire.engine.call import Call, Cap, Result
+from fewfire.engine.dense import dense_product
 from fewfire.engine.dispatch import dropout, observers, run
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "FallbackWarning",
     "Result",
     "backend",
+    "dense_product",
     "dropout",
     "observers",
     "requested_backend",

@@ -6,8 +6,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from fewfire._torch import under_func_transform, under_tracer
 from fewfire.engine import backends
 from fewfire.engine.call import Call, Result, running
+from fewfire.engine.dense import dense_product
 from fewfire.events import Events, lists, with_values
 
 Sequence = TypeVar("Sequence", Events, Tensor)
@@ -37,7 +39,7 @@ def run(call: Call, owner: object = None) -> Result:
     else:
         if call.lengths is not None:  # A NaN in the padding must not reach the weight gradient.
             inputs = inputs.where(running(call.lengths, len(inputs))[..., None], 0)
-        result = backend.run(call._replace(inputs=inputs @ weight, input_weight=None))
+        result = backend.run(call._replace(inputs=dense_product(inputs, weight), input_weight=None))
     for observe in observers:
         observe(owner, name, call, result)
     return result
@@ -45,9 +47,11 @@ def run(call: Call, owner: object = None) -> Result:
 
 def _refuse_transforms(backend: str) -> None:
     """They see only torch's operators, and would miss the kernels or hand them tensors with no memory."""
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(f"the {backend} backend does not support torch.func; use torch.autograd")
-    if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+    if under_func_transform():
+        raise NotImplementedError(
+            f'the {backend} backend does not support torch.func; run it under fewfire.backend("reference")'
+        )
+    if under_tracer():
         raise NotImplementedError(
             f"the {backend} backend cannot be traced or run on fake tensors; to deploy a network, use NIR"
         )

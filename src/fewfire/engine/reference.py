@@ -1,12 +1,18 @@
 """The reference backend: the cell in a Python loop under autograd, for any float type and device."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from fewfire._torch import under_forward_mode, under_func_transform
 from fewfire.cells import Currents
 from fewfire.engine import noise
 from fewfire.engine.call import Call, Cap, Result, map_numbers, running
-from fewfire.events import Events, from_mask, lists
+from fewfire.engine.dense import dense_product
+from fewfire.events import Events, Lists, from_mask, lists, with_values
+
+_GATHERED_FLOATS = 1 << 22  # Bounds the memory of a gradient, which takes a weight row for each entry.
 
 
 def prepare_dense(inputs: Tensor) -> Events | Tensor:
@@ -29,7 +35,9 @@ def run(call: Call) -> Result:
 
     for t, current in enumerate(currents.unbind(0)):
         live = None if lengths is None else (t < lengths)[:, None]
-        recurrent = (silence,) * call.cell.gates if weight is None else _gates(emitted @ weight, call)
+        recurrent = (
+            (silence,) * call.cell.gates if weight is None else _gates(dense_product(emitted, weight), call)
+        )
         step = call.cell(state, Currents(_gates(current, call), recurrent), constants)
         state = {name: _where(live, step.state[name], old) for name, old in state.items()}
         outputs.append([_where(live, output, silence) for output in step.outputs])
@@ -38,7 +46,7 @@ def run(call: Call) -> Result:
         value, listed = step.emit.value, step.emit.listed if live is None else step.emit.listed & live
         if call.cap is not None:
             lost = listed & ~_within_cap(value, listed, call.cap, t)
-            dropped += torch.stack([(lost & (value != 0)).sum(1), (lost & (value == 0)).sum(1)], dim=1)
+            dropped = dropped + torch.stack([(lost & (value != 0)).sum(1), (lost & (value == 0)).sum(1)], 1)
             listed = listed & ~lost
         values.append(value.where(listed, 0))
         masks.append(listed)
@@ -72,10 +80,35 @@ def _input_currents(call: Call) -> Tensor:
     offsets, indices, values = lists(call.inputs)
     if live is not None:
         values = values.where(live.flatten()[lists(call.inputs).rows()], 0)
-    sums = torch.nn.functional.embedding_bag(
-        indices.long(), call.input_weight.contiguous(), offsets[:-1], mode="sum", per_sample_weights=values
-    )
+    if under_func_transform() or under_forward_mode():  # These have no rule for a sum over lists.
+        return dense_product(with_values(call.inputs, values).to_dense(), call.input_weight)
+    sums = _SumOfRows.apply(offsets, indices, values, call.input_weight)
     return sums.view(steps, batch, call.input_weight.shape[1])
+
+
+class _SumOfRows(torch.autograd.Function):
+    """Torch's `embedding_bag`, with gradients that can be differentiated again, as its own cannot."""
+
+    @staticmethod
+    def forward(ctx: Any, offsets: Tensor, indices: Tensor, values: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(offsets, indices, values, weight)
+        return torch.nn.functional.embedding_bag(
+            indices.long(), weight.contiguous(), offsets[:-1], mode="sum", per_sample_weights=values
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        offsets, indices, values, weight = ctx.saved_tensors
+        dots, grad_weight = [], torch.zeros_like(weight)
+        entries = max(_GATHERED_FLOATS, weight.numel()) // weight.shape[1]
+        pieces = (part.split(entries) for part in (Lists(offsets, indices, values).rows(), indices, values))
+        for rows, sources, factors in zip(*pieces, strict=True):
+            gathered = grad.index_select(0, rows)
+            if ctx.needs_input_grad[2]:
+                dots.append((gathered * weight.index_select(0, sources)).sum(1))
+            if ctx.needs_input_grad[3]:
+                grad_weight = grad_weight.index_add(0, sources.long(), gathered * factors[:, None])
+        return None, None, torch.cat(dots) if dots else None, grad_weight
 
 
 def _gates(currents: Tensor, call: Call) -> tuple[Tensor, ...]:

@@ -1,18 +1,24 @@
 """The calling convention that all layers share, and the checks of its arguments."""
 
 import numbers
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from fewfire._torch import has_backward_hooks, pytree
+from fewfire.cells.options import ACTIVITY
 from fewfire.events import Events
 
 State = dict[str, Tensor]
 Lengths = Tensor | Sequence[int] | None
 Tree = TypeVar("Tree")
+
+EARLIER_STEPS = "earlier_steps"  # Those before the last restart, in a state that draws random numbers.
+_ACTIVITIES = rf"{ACTIVITY}(_l\d+(_reverse)?)?"  # A Delta layer has one for each of its passes.
+_READOUT_STATES = {"u", "total", "rounding", "step"}, {"u", "peak", "step"}, {"u", "total"}
 
 
 class SequenceModule(torch.nn.Module):
@@ -27,9 +33,50 @@ class SequenceModule(torch.nn.Module):
         return False
 
 
-def detach(state: Tree) -> Tree:
-    """The same state without its history, for truncated backpropagation through time."""
-    return _pytree.tree_map_only(Tensor, Tensor.detach, state)
+def detach(state: Tree, *, restart: bool = False) -> Tree:
+    """The same state without its history, for truncated backpropagation through time.
+
+    A readout's reduction and the penalties cover every step since the state began, so each new chunk counts
+    for less in them. `restart=True` starts those totals afresh, and keeps the state of the neurons.
+    """
+    state = pytree.tree_map_only(Tensor, Tensor.detach, state)
+    if restart:
+        _restart(state)
+    return state
+
+
+def _restart(part: Any) -> None:
+    """Changes the dicts of a state in place, and none of its tensors."""
+    if isinstance(memory := getattr(part, "memory", None), dict):  # That of a Delta layer.
+        part = memory
+    if isinstance(part, dict):
+        totals = ["step", "dropped", *(name for name in part if re.fullmatch(_ACTIVITIES, str(name)))]
+        if part.keys() in _READOUT_STATES:
+            totals += "total", "rounding"
+            if "peak" in part:
+                part["peak"] = torch.full_like(part["peak"], torch.finfo(part["peak"].dtype).min)
+        elif len(totals) == 2 and "seed" not in part:  # It counts nothing of ours, whatever its keys.
+            totals = []
+        if "seed" in part and "step" in part:
+            part[EARLIER_STEPS] = clock(part)
+        part |= {name: torch.zeros_like(part[name]) for name in totals if name in part}
+    if isinstance(part, dict | tuple | list):
+        for inner in part.values() if isinstance(part, dict) else part:
+            _restart(inner)
+
+
+def clock(state: Mapping[str, Tensor]) -> Tensor:
+    """The steps that each sample has ever taken. They key its random numbers, so a restart repeats none."""
+    return state["step"] + state[EARLIER_STEPS] if EARLIER_STEPS in state else state["step"]
+
+
+def check_backward_hooks(module: torch.nn.Module, y: Any) -> None:
+    """Torch attaches them to the tensors that a module returns, so on events they would never fire."""
+    if has_backward_hooks(module) and isinstance(y, Events) and y.requires_grad:
+        raise NotImplementedError(
+            f"a backward hook on {type(module).__name__} would never fire, because it returns Events. Put a "
+            "torch.nn.Identity() after the layer in a Sequential and hook that: it sees the dense gradient"
+        )
 
 
 def parts_of(state: Any, wanted: Callable[[Any], bool]) -> Iterator[Any]:

@@ -16,7 +16,7 @@ from fewfire.checkpoint._problem import Loss, Problem
 from fewfire.checkpoint._schedules import SCHEDULES, Schedule
 from fewfire.checkpoint._sizes import format_size, parse_size
 from fewfire.checkpoint._stores import Store
-from fewfire.nn.base import Lengths, SequenceModule, check_lengths
+from fewfire.nn.base import Lengths, SequenceModule, check_backward_hooks, check_lengths
 from fewfire.nn.checkpointed_stepwise import checking_stepwise
 
 
@@ -83,6 +83,7 @@ class Checkpointed(SequenceModule):
         problem = self._problem(x, lengths, loss)
         with contextlib.nullcontext() if self._checked else checking_stepwise(self.module):
             result = self._budget.run(problem, state)
+        check_backward_hooks(self, result[0])
         self._checked |= problem.steps > 0
         return result
 

@@ -2,13 +2,15 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-Constant = float | Tensor
+Constant = float | Tensor | np.ndarray
 Range = tuple[float, float]
 
 DECAY: Range = (0.0, 1.0)
@@ -20,6 +22,9 @@ class Learned(torch.nn.Module):
 
     The parameter is `raw`: the value is low + (high - low) sigmoid(raw), or low + softplus(raw) without
     an upper bound. A value on a bound starts just inside it, where it has a gradient.
+
+    A number, as in `Learned(10.0, 1, 100)`, is one value for the whole layer. For one in each neuron, give
+    a tensor or an array of that many. The range is saved as `bounds`, and loaded with `raw`.
     """
 
     def __init__(self, value: Constant, low: float = 0.0, high: float = math.inf) -> None:
@@ -28,7 +33,7 @@ class Learned(torch.nn.Module):
             raise ValueError(f"expected a finite low below high, got {low} and {high}")
         check_range("a learned constant", value, (low, high))
         self.low, self.high = low, high
-        above = torch.as_tensor(value, dtype=torch.float64).detach() - low
+        above = as_double(value) - low
         if high == math.inf:
             above = above.clamp(min=1e-4)
             raw = above + torch.log(-torch.expm1(-above))
@@ -41,16 +46,52 @@ class Learned(torch.nn.Module):
             return self.low + torch.nn.functional.softplus(self.raw)
         return self.low + (self.high - self.low) * self.raw.sigmoid()
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "bounds"] = torch.tensor(
+            [self.low, self.high], dtype=torch.float64, device="cpu"
+        )
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """`raw` means nothing without its range. A state dict that has none gets this module's."""
+        if (bounds := state.pop(prefix + "bounds", None)) is not None:
+            if bounds.shape != (2,) or not -math.inf < bounds[0] < bounds[1]:
+                raise ValueError(f"expected {prefix}bounds to be a finite low and a high, got {bounds}")
+            if prefix + "raw" in state:
+                self.low, self.high = bounds.tolist()
+        super()._load_from_state_dict(state, prefix, *args)
+
     def extra_repr(self) -> str:
         return f"{list(self.raw.shape)}, low={self.low}, high={self.high}"
 
 
+def as_double(value: Constant) -> Tensor:
+    if isinstance(value, np.ndarray):  # Torch takes no array that runs backwards or is read-only.
+        value = value.astype(np.float64, order="C", casting="same_kind")
+    return torch.as_tensor(value, dtype=torch.float64).detach()
+
+
+def fixed(name: str, value: Tensor | np.ndarray) -> Tensor:
+    """A copy for the layer to keep."""
+    if isinstance(value, Tensor) and value.requires_grad:
+        warnings.warn(
+            f"{name} requires grad, but a layer keeps a copy of its present value, so what it was computed "
+            f"from will never be trained. To train {name} itself, pass fewfire.nn.Learned(value, low, high). "
+            f"To train its source, assign layer.{name} = ... before each call. To keep it fixed, detach it",
+            stacklevel=3,
+        )
+    tensor = as_double(value) if isinstance(value, np.ndarray) else value.detach()
+    return tensor.to(torch.get_default_dtype(), copy=True)
+
+
 def check_range(name: str, value: Any, bounds: Range) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real | Tensor):
+    is_numeric = isinstance(value, numbers.Real | Tensor | np.ndarray)
+    if isinstance(value, bool) or not is_numeric:
         raise TypeError(f"expected {name} to be a number or a tensor, got {value!r}")
     if isinstance(value, Tensor) and value.is_meta:
         return
-    values = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+    with torch.device("cpu"):
+        values = as_double(value.cpu() if isinstance(value, Tensor) else value)
     wrong = ~((values >= bounds[0]) & (values <= bounds[1]) & values.isfinite())
     if wrong.any():
         limit = "any finite value" if bounds[1] == math.inf else bounds[1]
@@ -69,7 +110,7 @@ def resolve(units: int, learn: bool | Collection[str], **constants: tuple[Any, R
         else:
             check_range(name, value, bounds)
             if name in names:
-                value = Learned(per_unit(name, torch.as_tensor(value, dtype=torch.float64), units), *bounds)
+                value = Learned(per_unit(name, as_double(value), units), *bounds)
         resolved[name] = value
     return resolved
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from fewfire import engine
 from fewfire._eager import eager
+from fewfire._torch import has_backward_hooks
 from fewfire.cells.delta import RECURRENCES
 from fewfire.cells.options import ACTIVITY
-from fewfire.events import Events
+from fewfire.events import Events, take_rows
 from fewfire.nn import base, delta_state
 from fewfire.nn.base import Lengths, State
 from fewfire.nn.delta_pass import Carry, DeltaPass
@@ -122,6 +124,12 @@ class DeltaBase(base.SequenceModule):
             if state is not None:
                 raise TypeError("expected state or hx, which are the same argument, but got both")
             state = hx
+        if isinstance(state, Tensor) and has_backward_hooks(self) and torch.is_grad_enabled():
+            warnings.warn(
+                f"a backward hook makes torch replace the state of {type(self).__name__} by a plain tensor, "
+                "which has no held values, so pieces will differ from the whole; hook its output instead",
+                stacklevel=2,
+            )
         if isinstance(x, PackedSequence):
             if lengths is not None:
                 raise ValueError("expected no lengths with a PackedSequence, which has its own")
@@ -168,13 +176,15 @@ class DeltaBase(base.SequenceModule):
             if backwards or not self.bidirectional:
                 x, outputs = torch.cat(outputs, 2) if backwards else outputs[0], []
                 if self.dropout and self.training and k + 1 < len(self._input_widths):
-                    x = engine.dropout(x, self.dropout, memory["seed"] + (k << 32), memory["step"])
+                    x = engine.dropout(x, self.dropout, memory["seed"] + (k << 32), base.clock(memory))
         if "step" in memory:
             new_memory["step"] = memory["step"] + (len(x) if lengths is None else lengths)
-        hidden = carries[0].hidden
-        if len(carries) > 1:
-            hidden = [torch.cat(parts) for parts in zip(*(carry.hidden for carry in carries), strict=True)]
-        return x, delta_state.join(tuple(hidden if batched else (h.squeeze(1) for h in hidden)), new_memory)
+        # Joining makes copies. Torch could not detach views in place, as `h.detach_()` asks it to.
+        hidden = [
+            torch.cat(parts if batched else [part[0] for part in parts])
+            for parts in zip(*(carry.hidden for carry in carries), strict=True)
+        ]
+        return x, delta_state.join(tuple(hidden), new_memory)
 
     def _next_frame(self, x: Any, state: Any) -> tuple[Tensor, Any] | None:
         """One step of a single layer that continues a stream, without the general bookkeeping."""
@@ -214,7 +224,7 @@ class DeltaBase(base.SequenceModule):
         for name, value in zip(names, hidden, strict=False):
             base.check_state_tensor(who, name, value, shape, dtype, device)
         for name, value in memory.items():
-            if name in ("seed", "step"):
+            if name in ("seed", "step", base.EARLIER_STEPS):
                 base.check_state_tensor(who, name, value, (batch,), torch.int64, device)
             else:
                 width = self._input_widths.get(name.removeprefix("held_input"), self.hidden_size)
@@ -295,5 +305,5 @@ def _reverse(x: Any, lengths: Tensor | None) -> Any:
     ends = len(x) if lengths is None else lengths
     source = torch.where(steps < ends, ends - 1 - steps, steps)
     if isinstance(x, Events):
-        return x._take(source * batch + torch.arange(batch, device=x.device))
+        return take_rows(x, source * batch + torch.arange(batch, device=x.device))
     return x.gather(0, source[..., None].expand_as(x))

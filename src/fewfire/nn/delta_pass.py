@@ -128,10 +128,8 @@ class DeltaPass(NamedTuple):
         return weight.new_zeros(batch, len(weight)) if bias is None else bias.expand(batch, -1)
 
     def _product(self, held: Tensor, weight: Tensor, bias: Tensor | None, steps: int) -> Tensor:
-        product = linear(held, weight, bias)
-        if product.dtype != weight.dtype:  # Under autocast. The sums need full precision.
-            with torch.autocast(held.device.type, enabled=False):
-                product = linear(held, weight, bias)
+        if torch.is_grad_enabled() or (product := linear(held, weight, bias)).dtype != weight.dtype:
+            product = engine.dense_product(held, weight.T, bias)  # Slower, but autocast cannot reach it.
         for observe in dense_observers:
             observe(self, weight, held, product, steps)
         return product

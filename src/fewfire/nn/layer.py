@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.prune import BasePruningMethod
@@ -13,11 +14,12 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from fewfire import engine
 from fewfire._eager import eager
+from fewfire._torch import forward_pre_hooks
 from fewfire.cells import Cell, options
 from fewfire.events import Events
 from fewfire.nn import base
 from fewfire.nn.base import Lengths, State
-from fewfire.nn.constants import Learned, per_unit
+from fewfire.nn.constants import Learned, fixed, per_unit
 
 _RESERVED = {"emitted", "seed", "step", "dropped", options.ACTIVITY}
 _WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
@@ -37,8 +39,8 @@ class Layer(base.SequenceModule):
         cap: the most entries in a step's list. Spikes come first, and the excess is dropped at random
             and counted in `state["dropped"]`. This makes results inexact.
         track_activity: sums what each neuron emits in `state["activity"]`, for `rate_penalty`.
-        constants: passed to the cell. Each is a number, a tensor of one value for each neuron, a
-            `Learned`, a parameter, a surrogate or a setting, and is an attribute that can be reassigned.
+        constants: passed to the cell. Each is a number, a tensor or array of one value for each neuron,
+            a `Learned`, a parameter, a surrogate or a setting, and is an attribute that can be reassigned.
     """
 
     input_weight: torch.nn.Parameter | None  # [in_features, gates * out_features]
@@ -80,8 +82,8 @@ class Layer(base.SequenceModule):
         for name, value in constants.items():
             if hasattr(self, name):
                 raise ValueError(f"a constant cannot be named {name!r}, which the layer already uses")
-            if isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter):
-                self.register_buffer(name, value.detach().to(torch.get_default_dtype(), copy=True))
+            if isinstance(value, Tensor | np.ndarray) and not isinstance(value, torch.nn.Parameter):
+                self.register_buffer(name, fixed(name, value))
             else:
                 setattr(self, name, value)
         self.reset_parameters()
@@ -110,6 +112,8 @@ class Layer(base.SequenceModule):
             value = getattr(self, name)
             if isinstance(value, Learned):
                 value = value()
+            elif isinstance(value, np.ndarray):  # Assigned in the place of a number.
+                value = fixed(name, value).to(next(self.parameters(), torch.empty(0)))
             if isinstance(value, Tensor):
                 value = per_unit(name, value, self.out_features)
             elif isinstance(value, numbers.Real) and not isinstance(value, bool):
@@ -123,6 +127,7 @@ class Layer(base.SequenceModule):
     ) -> tuple[Any, State]:
         """Returns the cell's events, or its dense output if it emits none, and the new state."""
         result, state = self._run(x, state, lengths)
+        base.check_backward_hooks(self, result.events)
         return self._output(result, state, lengths), state
 
     @eager
@@ -130,7 +135,7 @@ class Layer(base.SequenceModule):
         self, x: Events | Tensor, state: State | None = None, *, lengths: Lengths = None
     ) -> tuple[Any, State, State]:
         """As a call, but returns (output, traces, state), with each state variable as `[T, B, N]`."""
-        for hook in self._forward_pre_hooks.values():  # Without these, the weights would be the last call's.
+        for hook in forward_pre_hooks(self):  # Without these, the weights would be the last call's.
             if isinstance(hook, _WEIGHT_HOOKS):
                 hook(self, (x,))
         result, state = self._run(x, state, lengths, traces=True)
@@ -171,6 +176,8 @@ class Layer(base.SequenceModule):
             raise TypeError(
                 f"{who} expected its state as a dict of {list(layout)}, got {type(state).__name__}"
             )
+        if "seed" in layout and base.EARLIER_STEPS in state:
+            layout[base.EARLIER_STEPS] = layout["step"]
         if state.keys() != layout.keys():
             raise ValueError(f"{who} expected a state with the keys {list(layout)}, got {list(state)}")
         for name, (shape, dtype) in layout.items():
@@ -197,7 +204,7 @@ class Layer(base.SequenceModule):
             emitted = state.get("emitted")
 
         cell = options.extend(self.cell, bias=bias is not None, activity=self.track_activity, traces=traces)
-        cap = None if self.cap is None else engine.Cap(self.cap, state["seed"], state["step"])
+        cap = None if self.cap is None else engine.Cap(self.cap, state["seed"], base.clock(state))
         cell_state = {name: state[name] for name in cell.state}
         call = engine.Call(
             cell, constants, x, cell_state, input_weight, recurrent_weight, emitted, lengths, cap
@@ -205,7 +212,7 @@ class Layer(base.SequenceModule):
         result = engine.run(call, self)
 
         if self.dropout and self.training:
-            noise = (self.dropout, state["seed"], state["step"])
+            noise = (self.dropout, state["seed"], base.clock(state))
             if result.events is not None:
                 result = result._replace(events=engine.dropout(result.events, *noise))
             else:

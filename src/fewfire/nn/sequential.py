@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import BatchNorm1d
 
 from fewfire.events import Events
-from fewfire.nn.base import Lengths, SequenceModule
+from fewfire.nn.base import Lengths, SequenceModule, check_backward_hooks
 
 
 class Sequential(torch.nn.Sequential, SequenceModule):
@@ -49,6 +49,7 @@ class Sequential(torch.nn.Sequential, SequenceModule):
                         f"{type(x).__name__}; a module with state must subclass fewfire.nn.SequenceModule"
                     )
             states.append(own)
+        check_backward_hooks(self, x)
         return x, tuple(states)
 
 

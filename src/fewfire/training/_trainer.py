@@ -178,7 +178,7 @@ def run_epoch(trainer: Trainer, samples: Samples, epoch: int, bar: bool = False)
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    return batch if device.type == "cpu" else Batch(*(part.to(device) for part in batch))  # type: ignore[arg-type]
+    return batch if device.type == "cpu" else Batch(*(part.to(device) for part in batch))
 
 
 def _prefetched(samples: Samples, groups: Iterable[Sequence[int]]) -> Iterator[Batch]:

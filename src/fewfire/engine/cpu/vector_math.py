@@ -1,6 +1,7 @@
-"""exp, log, tanh and sigmoid on float32 vectors, each within 4 units in the last place.
+"""exp, log, sin, cos, tanh and sigmoid on float32 vectors, each within 4 units in the last place.
 
-exp saturates early: to 0 below -86.5, where the true value is under 3e-38.
+exp saturates early: to 0 below -86.5, where the true value is under 3e-38. sin and cos keep that accuracy up
+to a million, and beyond it stay within [-1, 1] and within 1e-16 of their argument's size.
 """
 
 import math
@@ -9,11 +10,14 @@ from typing import Any
 
 from llvmlite import ir
 
-from fewfire.engine.cpu.ir_tools import F32, I32, vector_intrinsic
+from fewfire.engine.cpu.ir_tools import BIT, F32, I32, I64, vector_intrinsic
 
 _LN2_HIGH = 0.693359375  # Few enough bits that n times it is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # Adding it rounds to an integer, which lands in the low bits.
+_DOUBLE_ROUNDER = 1.5 * 2**52
+_PI_HIGH = round(math.pi * 2**26) / 2**26  # Likewise exact, for n up to 2^24.
+_PI_LOW = (math.pi - _PI_HIGH) + math.sin(math.pi)  # The sine is what a double's pi lacks.
 
 
 class VectorMath:
@@ -73,6 +77,29 @@ class VectorMath:
         scale, q = self._split_exp(b.fadd(size, size))
         expm1 = self._fma(scale, q, b.fsub(scale, self.number(1.0)))  # Keeps its precision near zero.
         return vector_intrinsic(b, "copysign", b.fdiv(expm1, b.fadd(expm1, self.number(2.0))), x)
+
+    def sin(self, x: Any, half_turns: float = 0.0) -> Any:
+        """sin(x + half_turns pi) = +-sin(r), where r is what lies beyond the nearest multiple of pi."""
+        b, lanes = self.builder, self.floats.count
+        doubles = ir.VectorType(ir.DoubleType(), lanes)
+
+        def double(value: float) -> Any:
+            return ir.Constant(doubles, [value] * lanes)
+
+        # A phase that has grown for many steps leaves few of a float's bits to r, so this takes doubles.
+        wide = b.fpext(x, doubles)
+        turns = b.fadd(b.fmul(wide, double(1 / math.pi)), double(half_turns))
+        rounded = b.fadd(turns, double(_DOUBLE_ROUNDER))
+        n = b.fsub(b.fsub(rounded, double(_DOUBLE_ROUNDER)), double(half_turns))
+        r = b.fsub(b.fsub(wide, b.fmul(n, double(_PI_HIGH))), b.fmul(n, double(_PI_LOW)))
+        r = self._clamp(b.fptrunc(r, self.floats), -1.625, 1.625)
+        square, series = b.fmul(r, r), [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7)]
+        sine = self._clamp(self._fma(b.fmul(r, square), self._polynomial(square, series), r), -1.0, 1.0)
+        odd = b.trunc(b.bitcast(rounded, ir.VectorType(I64, lanes)), ir.VectorType(BIT, lanes))
+        return b.select(odd, b.fneg(sine), sine)
+
+    def cos(self, x: Any) -> Any:
+        return self.sin(x, half_turns=0.5)
 
     def log(self, x: Any) -> Any:
         b = self.builder

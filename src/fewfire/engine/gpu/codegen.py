@@ -25,6 +25,8 @@ _EXPRESSIONS = {
     "floor": "tl.floor({})",
     "exp": "tl.exp({})",
     "log": "tl.log({})",
+    "sin": "tl.sin({})",
+    "cos": "tl.cos({})",
     "tanh": "tanh({})",
     "sigmoid": "1.0 / (1.0 + tl.exp(-{}))",
     "where": "tl.where({}, {}, {})",

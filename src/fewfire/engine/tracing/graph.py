@@ -1,6 +1,6 @@
 """The elementwise language that cells are traced into.
 
-Floats:  const load add sub mul div neg abs sqrt floor exp log tanh sigmoid where
+Floats:  const load add sub mul div neg abs sqrt floor exp log sin cos tanh sigmoid where
 Masks:   const load lt le eq and or not
 
 `where` takes a mask and two floats. Comparisons are false for NaN.

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from fewfire._torch import DispatchMode
 from fewfire.engine.tracing.graph import Graph, Slot
-from fewfire.engine.tracing.operators import DTYPES, FILLS, OPERATORS, Value
+from fewfire.engine.tracing.operators import DTYPES, FILLS, OPERATORS
+from fewfire.engine.tracing.value import Value
 
 
 class UnsupportedOperator(NotImplementedError):
@@ -20,17 +21,13 @@ class UnsupportedOperator(NotImplementedError):
         )
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     """Follows tiny real tensors by their storage, which the aliases that autograd makes all share."""
 
     def __init__(self, shape: tuple[int, int]) -> None:
         super().__init__()
         self.graph, self._shape = Graph(), shape
         self._values: dict[int, tuple[Value, Tensor]] = {}  # The tensor is kept so that its address is too.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Asking would import the compiler, which takes longer than a whole warm start.
 
     def bind(self, tensor: Tensor, node: int) -> Tensor:
         self._values[tensor.untyped_storage().data_ptr()] = Value(self.graph, node), tensor
@@ -56,6 +53,9 @@ class Recorder(TorchDispatchMode):
         if name not in OPERATORS and name not in FILLS:
             raise UnsupportedOperator(f"the operator {func} is not supported")
         result = func(*args, **kwargs)
+        if name == "log_sigmoid_forward":  # Its second result serves only torch's own backward kernel.
+            output = self.bind(result[0], self._lower(func, name, args, kwargs, result[0]))
+            return output, self.bind(result[1], self.graph.const(0.0))
         if name in FILLS or (name == "lift_fresh" and result.numel() == 1):
             node = self.graph.const(result.flatten()[0].item())
         else:
@@ -68,6 +68,7 @@ class Recorder(TorchDispatchMode):
         first, *rest = (self.value(arg) if isinstance(arg, Tensor) else arg for arg in args)
         if not isinstance(first, Value):
             first = Value(self.graph, self.graph.const(first))
+        kwargs = {key: self.value(arg) if isinstance(arg, Tensor) else arg for key, arg in kwargs.items()}
         try:
             value = OPERATORS[name](first, *rest, **kwargs)
         except (NotImplementedError, TypeError) as error:
