@@ -1,6 +1,5 @@
 """Delimited text as people and spreadsheets save it."""
 
-import codecs
 import csv
 import io
 import re
@@ -14,42 +13,45 @@ from typing import Any
 import numpy as np
 
 MAX_BYTES = 2**30
+# Among all the world's code pages, a short file would be read as a different one from case to case.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _HEADER_LINES = 100
 _DELIMITERS = "\t;,| "
 _END = "\0"  # No text holds it, so it shows whether a quote has swallowed the end.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
 
 
+def decode(raw: bytes) -> tuple[str, str]:
+    """The text in UTF-8, UTF-16, UTF-32 or Windows-1252 bytes, and Python's name for that encoding."""
+    import chardet
+
+    # DOS ends a text with Ctrl-Z, which would make a short one pass for binary.
+    shown = raw.replace(b"\x1a", b" ")
+    found = chardet.detect(shown, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    if not (encoding := found["encoding"]):
+        raise ValueError("is not text: it holds zero bytes or control codes")
+    try:
+        # Windows leaves five bytes of its code page undefined.
+        return raw.decode(encoding, "replace" if encoding == "cp1252" else "strict"), encoding
+    except UnicodeDecodeError as error:
+        raise ValueError(f"is truncated or not text: byte {error.start:,} is not {encoding}") from None
+
+
 def read_text(path: Path) -> str:
-    """The file's text with plain line ends, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """The file's text with plain line ends, and without characters that nobody can see."""
     if (size := path.stat().st_size) > MAX_BYTES:
         raise ValueError(f"has {size:,} bytes, and the limit for text is {MAX_BYTES:,}")
     raw = path.read_bytes()
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise ValueError("is a workbook or an archive, not text; unpack it or save it as CSV")
-    encoding = _encoding(raw)
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8" or raw.startswith(codecs.BOM_UTF8):
-            raise ValueError(f"is truncated or not text: byte {error.start:,} is not {encoding}") from None
-        text = raw.decode("cp1252", errors="replace")
-        if "\0" not in text:
-            warnings.warn(f"{path} is not UTF-8, so it was read as Windows-1252", stacklevel=2)
+    text, encoding = decode(raw)
     if "\0" in text:
         raise ValueError("is not text: it holds zero bytes")
+    if encoding == "cp1252" and not text.isascii():
+        warnings.warn(f"{path} is not UTF-8, so it was read as Windows-1252", stacklevel=2)
     if not text.isascii() or "\x1a" in text:
         text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    zeros = "".join("x" if byte else "0" for byte in raw[:4])
-    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros, "utf-8")
 
 
 def key_of(name: str) -> str:
@@ -89,16 +91,21 @@ class Table:
             raise ValueError(f"line {self.first_line + reader.line_num - 1}: {error}") from None
 
 
-def find_table(text: str, is_first_row: Callable[[list[str]], bool]) -> Table | None:
-    """Skips titles and notes, up to the first row that `is_first_row` accepts with some delimiter."""
+def find_tables(text: str, is_first_row: Callable[[list[str]], bool]) -> Iterator[Table]:
+    """A table from each of the first lines that `is_first_row` accepts with some delimiter."""
     start = 0
     for number, line in enumerate(text[: 2**20].split("\n", _HEADER_LINES)[:_HEADER_LINES], 1):
         start += len(line) + 1
         for delimiter in _DELIMITERS if len(line) < 2**16 else ():
             cells = _trimmed(next(_reader(iter([line]), delimiter), []))
             if len(cells) > 1 and is_first_row(cells):
-                return Table(cells, delimiter, text[start:], number + 1)
-    return None
+                yield Table(cells, delimiter, text[start:], number + 1)
+                break
+
+
+def find_table(text: str, is_first_row: Callable[[list[str]], bool]) -> Table | None:
+    """Skips titles and notes, up to the first row that `is_first_row` accepts."""
+    return next(find_tables(text, is_first_row), None)
 
 
 def _reader(lines: Iterator[str], delimiter: str) -> Any:
