@@ -11,7 +11,19 @@ import pytest
 from fewfire.data import Settings, encode, load_examples
 from fewfire.data._files import naming
 from fewfire.data._gesture import read_labels
-from tests.data.writers import aedat_bytes, aedat_packet, csv_text, nmnist_bytes, random_events, write
+from tests.data.writers import (
+    aedat2_bytes,
+    aedat_bytes,
+    aedat_packet,
+    asl_arrays,
+    csv_text,
+    dat_bytes,
+    davis_records,
+    matlab_bytes,
+    nmnist_bytes,
+    random_events,
+    write,
+)
 
 ROUNDS = int(os.environ.get("FEWFIRE_FUZZ_ROUNDS", "60"))
 EVENTS = random_events(count=6)
@@ -60,6 +72,12 @@ def read(path):
 SEEDS = {
     "a.bin": nmnist_bytes(EVENTS),
     "a.aedat": aedat_bytes(aedat_packet(EVENTS[:3]), aedat_packet(EVENTS[3:])),
+    "b.aedat": aedat2_bytes(davis_records(EVENTS)),
+    "a.dat": dat_bytes(EVENTS, "% Version 2\n% Width 8\n% Height 8\n% T0 5\n"),
+    "a.mat": matlab_bytes({"TD": asl_arrays(EVENTS)}),
+    "b.mat": matlab_bytes(asl_arrays(EVENTS), do_compression=True),
+    "b.tsv": csv_text(EVENTS, "# time (us), x, y and polarity\n8 8").replace(",", "\t").encode(),
+    "b.npy": saved(np.save, arr=np.ones((2, 2, 8, 8), np.uint8)),
     "a.csv": csv_text(EVENTS).encode(),
     "b.csv": b'Title\nTime [ms];x;y;p\n0,5;1;2;true\n"1.234,25";3;4;false\n',
     "a.txt": csv_text(EVENTS, "").replace(",", " ").encode(),

@@ -1,9 +1,11 @@
 """Writes small files in the formats that the readers take."""
 
+import io
 import struct
 
 import h5py
 import numpy as np
+import scipy.io
 import soundfile
 
 EVENT = np.dtype([("t", "i8"), ("x", "i2"), ("y", "i2"), ("p", "i1")])
@@ -65,6 +67,34 @@ def aedat_packet(events, overflow=0, valid=1, spare=0):
 
 def aedat_bytes(*packets):
     return b"#!AER-DAT3.1\r\n#Format: RAW\r\n#Source 1: DVS128\r\n#!END-HEADER\r\n" + b"".join(packets)
+
+
+def aedat2_bytes(records, chip="", note="This is a raw AE data file - do not edit"):
+    """From (address, time) pairs."""
+    lines = ["#!AER-DAT2.0", f"# {note}", *([f"# AEChip: {chip}"] if chip else []), ""]
+    return "\r\n".join(lines).encode() + b"".join(struct.pack(">II", a, t % 2**32) for a, t in records)
+
+
+def dvs128_records(events):
+    return [(y << 8 | x << 1 | p, t) for t, x, y, p in events.tolist()]
+
+
+def davis_records(events):
+    return [(y << 22 | x << 12 | p << 11, t) for t, x, y, p in events.tolist()]
+
+
+def dat_bytes(events, header="% Data file containing Event2d events.\n% Version 2\n", kind=0):
+    words = (struct.pack("<II", t % 2**32, p << 28 | y << 14 | x) for t, x, y, p in events.tolist())
+    return header.encode() + bytes([kind, 8]) + b"".join(words)
+
+
+def matlab_bytes(arrays, **options):
+    scipy.io.savemat(file := io.BytesIO(), arrays, **{"oned_as": "column"} | options)
+    return file.getvalue()
+
+
+def asl_arrays(events):
+    return {"ts": events["t"].astype("i4"), "x": events["x"], "y": events["y"], "pol": events["p"] == 1}
 
 
 def csv_text(events, header="t,x,y,p"):
