@@ -25,7 +25,7 @@ def has_events(names: Iterable[str]) -> bool:
 
 def read_table(path: Path, columns: tuple[str, ...]) -> Recording:
     """The columns are named by a header, or else by `columns`, a sentence, or the custom after a size."""
-    text = read_text(path)
+    text = read_text(path).replace("\u00a0", " ")
     named = [_uncommented(table) for table in find_tables(text, has_events)]
     if table := next(filter(_is_header, named), None):
         return _events_in(table)
@@ -82,7 +82,7 @@ def _told_columns(lines: list[str], width: int) -> list[str]:
     """The fields that a sentence lists one after another, as in "time (float s), x, y and polarity"."""
     for line in lines:
         run: list[str] = []
-        for word, remark in [*re.findall(r"(\w+) ?(\([^()]*\)|\[[^][]*\])?", line[:1000]), ("", "")]:
+        for word, remark in [*re.findall(r"(\w+)\s?(\([^()]*\)|\[[^][]*\])?", line[:1000]), ("", "")]:
             field, unit = field_of(word)
             if field and field not in {field_of(name)[0] for name in run}:
                 units = [UNIT_NAMES[each] for each in re.findall(r"\w+", remark) if each in UNIT_NAMES]

@@ -25,11 +25,11 @@ def decode(raw: bytes) -> tuple[str, str]:
     """The text in UTF-8, UTF-16, UTF-32 or Windows-1252 bytes, and Python's name for that encoding."""
     import chardet
 
-    # DOS ends a text with Ctrl-Z, which would make a short one pass for binary.
-    shown = raw.replace(b"\x1a", b" ")
+    # One control code, such as the Ctrl-Z with which DOS ends a text, would make a short one pass for binary.
+    shown = raw.translate(bytes.maketrans(bytes(range(1, 32)), b" " * 31))
     found = chardet.detect(shown, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS, compat_names=False)
     if not (encoding := found["encoding"]):
-        raise ValueError("is not text: it holds zero bytes or control codes")
+        raise ValueError("is not text: it holds zero bytes")
     try:
         # Windows leaves five bytes of its code page undefined.
         return raw.decode(encoding, "replace" if encoding == "cp1252" else "strict"), encoding
