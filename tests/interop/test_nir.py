@@ -136,6 +136,23 @@ def test_what_nir_cannot_express_raises(tmp_path, make, message):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("place", ["", "0"])
+def test_a_model_with_forward_hooks_is_not_exported(place):
+    model = model_of("lif")
+    model.get_submodule(place).register_forward_pre_hook(lambda *_: None)
+    with pytest.raises(ValueError, match=r"cannot export (the model|module 0), .*hooks"):
+        to_nir(model, dt=DT)
+
+
+def test_a_kernel_that_is_not_square_is_exported_only_where_nir_sizes_it_rightly(float64):
+    with pytest.raises(
+        ValueError, match=r"module 0, .*as if its kernel were square, and this one is \[3, 1\]"
+    ):
+        to_nir(from_snntorch(torch.nn.Conv2d(2, 3, (3, 1)), shape=(2, 4, 6)), dt=DT)
+    model, x = from_snntorch(torch.nn.Conv2d(2, 3, (3, 1), padding="same"), shape=(2, 4, 6)), spikes_in(48)
+    torch.testing.assert_close(from_nir(to_nir(model, dt=DT))(x)[0], model(x)[0])
+
+
 def any_node(kind, random, size=6):
     def draw(low, high):
         return random.uniform(low, high, size)
@@ -170,6 +187,33 @@ def test_imported_neurons_follow_the_equations(float64, kind, weighted):
     assert expected.std() > 0.1
     for each in model, from_nir(to_nir(model, dt=DT)), from_nir(graph_of({"inner": graph}), DT):
         np.testing.assert_allclose(dense(each(x)[0]), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("size", [1, 6])
+@pytest.mark.parametrize("padded", ["input", "b", "output"])
+def test_axes_of_length_one_are_ignored(tmp_path, float64, size, padded):
+    def graph(padded, outputs=size):
+        def shape(name, size):
+            return [1, 1, size] if name == padded else [size]
+
+        neurons = any_node("LIF", np.random.default_rng(0), shape("b", size))
+        nodes = {"input": nir.Input(np.array(shape("input", 6))), "a": nir.Linear(np.ones((size, 6)) / 4)}
+        nodes |= {"b": neurons, "output": nir.Output(np.array(shape("output", outputs)))}
+        return nir.NIRGraph(nodes, [("input", "a"), ("a", "b"), ("b", "output")], type_check=False)
+
+    x = spikes_in(6)
+    expected = euler(graph(None), "ab", x.numpy(), DT)
+    nir.write(tmp_path / "a.nir", graph(padded))
+    assert expected.any() and np.array_equal(dense(from_nir(tmp_path / "a.nir", DT)(x)[0]), expected)
+    nir.write(tmp_path / "a.nir", graph(padded, outputs=4))
+    with pytest.raises(ValueError, match=r"Output node 'output': it takes inputs of shape .*4\], and gets"):
+        from_nir(tmp_path / "a.nir", DT)
+
+
+def test_neurons_of_another_size_are_refused():
+    neurons = nir.IF(r=np.ones(5), v_threshold=np.ones(5))
+    with pytest.raises(ValueError, match=r"IF node 'if': it takes inputs of shape \[5\], and gets \[6\]"):
+        from_nir(nir.NIRGraph.from_list(nir.Linear(np.eye(6)), neurons, type_check=False), DT)
 
 
 def test_a_1d_convolution_follows_its_definition(float64):

@@ -228,6 +228,68 @@ def test_spikingjelly_refusals(jelly):
             from_spikingjelly(nn.Linear(4, 4), module)
 
 
+HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
+
+
+@pytest.mark.parametrize("kind", HOOKS)
+@pytest.mark.parametrize("place", ["", "0", "0.1", None])
+def test_hooks_anywhere_are_refused(kind, place):
+    net = nn.Sequential(nn.Sequential(nn.Linear(4, 4), snn.Leaky(0.9)))
+    if place is None:
+        register = getattr(nn.modules.module, f"register_module_{kind}")
+    else:
+        register = getattr(net.get_submodule(place), f"register_{kind}")
+    with register(lambda *_: None), pytest.raises(ValueError, match=r"cannot convert .*hooks"):
+        from_snntorch([net])
+    assert len(from_snntorch([net])) == 1
+
+
+def test_hooks_on_parameters_and_replaced_methods_are_refused():
+    net = nn.Sequential(nn.Linear(4, 4), snn.Leaky(0.9))
+    with net[0].weight.register_hook(torch.sign), pytest.raises(ValueError, match="its weight has hooks"):
+        from_snntorch(net)
+    net[1].fire = torch.relu
+    with pytest.raises(ValueError, match="module 1, Leaky: its method fire has been replaced"):
+        from_snntorch(net)
+    net.forward = torch.relu
+    with pytest.raises(ValueError, match="enclosing Sequential: its method forward"):
+        from_snntorch(net)
+
+
+def test_spikingjelly_containers(jelly):
+    layer, x = jelly.layer, torch.rand(STEPS, BATCH, 6, dtype=torch.float64)
+    neurons = layer.MultiStepContainer(jelly.neuron.LIFNode())
+    net = lively(layer.SeqToANNContainer(nn.Linear(6, 9)), neurons)
+    assert torch.equal(from_spikingjelly(net)(x)[0].to_dense(), spikes := net(x)) and spikes.any()
+    neurons.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="enclosing MultiStepContainer: it has hooks"):
+        from_spikingjelly(net)
+    neuron = jelly.neuron.IFNode()
+    for stateless in layer.SeqToANNContainer(neuron), layer.StepModeContainer(False, "m", neuron):
+        with pytest.raises(ValueError, match="all steps as one batch"):
+            from_spikingjelly(nn.Linear(6, 9), stateless)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda neuron: neuron.set_reset_value("v", 0.5),
+        lambda neuron: neuron.set_reset_value("v", torch.rand(BATCH, 9)),
+        lambda neuron: setattr(neuron, "v_reset", -0.3),
+        lambda neuron: setattr(neuron, "v_reset", None),
+        lambda neuron: setattr(neuron, "v", 0.5),
+    ],
+)
+def test_another_starting_potential_is_refused_until_the_advice_is_followed(jelly, change):
+    net = lively(nn.Linear(6, 9), neuron := jelly.neuron.LIFNode(v_threshold=0.27, v_reset=-0.1))
+    change(neuron)
+    with pytest.raises(ValueError, match=r"(?s)module 1, LIFNode: its potential starts at .*set_reset_value"):
+        from_spikingjelly(net)
+    neuron.set_reset_value("v", neuron.v_reset or 0.0)
+    neuron.reset()
+    check(net, from_spikingjelly)
+
+
 def test_spikingjelly_on_the_fast_path_fires_on_the_threshold(jelly):
     net = lively(nn.Linear(6, 40), jelly.neuron.LIFNode(v_threshold=0.25), dtype=torch.float32)
     with ff.backend("cpu"):

@@ -1,5 +1,6 @@
 """Assembles a `Sequential` from linear maps, stateless modules and neurons, in their order."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,6 +39,25 @@ class Clamped(Learned):
 
     def forward(self) -> Tensor:
         return self.raw.clamp(self.low, self.high)
+
+
+def check_unaltered(module: torch.nn.Module, backward: bool) -> None:
+    """Refuses a module that does more than its class says, in its forward pass or also its `backward` one.
+
+    Only the module itself is looked at, and not its children.
+    """
+    # Torch has no public way to ask for hooks. Each kind has a table, and a global one for all modules.
+    kinds = ["forward", "forward_pre", *(["backward", "backward_pre"] if backward else [])]
+    if any(getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds):
+        raise ValueError("global hooks are registered for all modules, and would be lost; remove them first")
+    if any(getattr(module, f"_{kind}_hooks") for kind in kinds):
+        raise ValueError("it has hooks, as pruning adds, which would be lost; remove them first")
+    for name, weight in module.named_parameters(recurse=False) if backward else ():
+        if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+            raise ValueError(f"its {name} has hooks, which would be lost; remove them first")
+    for name in vars(module):
+        if not name.startswith("__") and inspect.isfunction(getattr(type(module), name, None)):
+            raise ValueError(f"its method {name} has been replaced, and the replacement would be lost")
 
 
 def parameter(source: Tensor) -> torch.nn.Parameter:
@@ -80,6 +100,11 @@ class Chain:
         """Dimensions are a sample's. Between modules everything is flat anyway."""
         if self._shape is not None or (start, end) != (0, -1):
             self._shape = tuple(torch.empty(self.shape, device="meta").flatten(start, end).shape)
+
+    def ignore_ones(self, shape: Sequence[int]) -> None:
+        """Takes on `shape` if it differs from the present one only by axes of length one."""
+        if [size for size in shape if size != 1] == [size for size in self.shape if size != 1]:
+            self._shape = tuple(shape)
 
     def elementwise(self, module: torch.nn.Module) -> None:
         self._flush()

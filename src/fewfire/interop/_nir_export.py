@@ -11,7 +11,7 @@ import torch
 
 from fewfire.cells import spiking
 from fewfire.interop import _cells
-from fewfire.interop._chain import PerStep
+from fewfire.interop._chain import PerStep, check_unaltered
 from fewfire.interop._nir_graph import check_dt, import_nir
 from fewfire.interop._nir_import import Scale
 from fewfire.nn import Checkpointed, Layer, Readout, Sequential
@@ -23,6 +23,12 @@ def to_nir(model: torch.nn.Module, path: str | os.PathLike[str] | None = None, *
     `dt` is the length of a step in seconds. Whatever NIR cannot express raises a `ValueError`.
     """
     builder = _Builder(check_dt(dt))
+    for name, part in model.named_modules():
+        try:
+            check_unaltered(part, backward=False)
+        except ValueError as error:
+            what = f"module {name}" if name else "the model"
+            raise ValueError(f"cannot export {what}, {type(part).__name__}: {error}") from None
     for index, module in enumerate(_unnested(model)):
         try:
             builder.add(str(index), module)
@@ -68,9 +74,14 @@ class _Builder:
             self._linear(name, module.weight, module.bias)
         elif isinstance(module, PerStep):
             self._expect(name, module.shape)
-            self._append(name, self._spatial(module.module))
+            self._append(name, node := self._spatial(module.module))
             like = next(module.parameters(), torch.empty(0))
             self.shape = tuple(module.module(like.new_zeros(1, *module.shape)).shape[1:])
+            if isinstance(node, self.nir.Conv2d) and tuple(node.output_type["output"]) != self.shape:
+                raise ValueError(
+                    f"NIR sizes a convolution's output as if its kernel were square, and this one is "
+                    f'{list(node.weight.shape[2:])}; use a square kernel, or padding="same"'
+                )
         elif type(module) not in (torch.nn.Dropout, torch.nn.Identity):
             raise ValueError("NIR has no such node")
 
@@ -107,6 +118,8 @@ class _Builder:
     def _spatial(self, module: Any) -> Any:
         if isinstance(module, Scale):
             return self.nir.Scale(np.broadcast_to(_array(module.scale), self.shape).copy())
+        if isinstance(module, torch.nn.Conv2d | torch.nn.AvgPool2d) and len(self.shape) != 3:
+            raise ValueError(f"NIR needs inputs of [channels, height, width] for it, got {list(self.shape)}")
         if isinstance(module, torch.nn.Conv2d) and module.padding_mode == "zeros" and module.groups == 1:
             bias = torch.zeros(module.out_channels) if module.bias is None else module.bias
             sizes = module.stride, module.padding, module.dilation, module.groups

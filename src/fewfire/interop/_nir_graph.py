@@ -1,5 +1,6 @@
 """Reads a NIR graph, and orders it as a chain in which neurons may feed back to themselves."""
 
+import contextlib
 import math
 import os
 from collections import defaultdict
@@ -37,7 +38,12 @@ def read(path: str | os.PathLike[str]) -> Any:
     nir = import_nir()
     os.stat(path)
     try:
-        return nir.read(path)
+        # NIR's check refuses graphs that other libraries write, such as those with extra axes of length
+        # one. The import checks every shape itself, so NIR only adds the ports that a graph leaves out.
+        graph = nir.read(path, type_check=False)
+        with contextlib.suppress(ValueError):
+            graph.infer_types()
+        return graph
     except (OSError, KeyError, ValueError, TypeError, AssertionError, AttributeError, IndexError) as error:
         raise ValueError(f"{path} cannot be read as a NIR graph: {error}") from None
 

@@ -34,17 +34,35 @@ def from_nir(graph: Any, dt: float | None = None, *, surrogate: Surrogate = DEFA
     if kind_of(graph) != "NIRGraph":
         raise TypeError(f"expected a NIRGraph or the path of one, got {kind_of(graph)}")
     dt = check_dt(graph.metadata.get("dt") if dt is None else dt)
-    (_, first, _), *rest, _ = ordered(graph)
+    (_, first, _), *rest = ordered(graph)
     chain = Chain(np.ravel(first.input_type["input"]).tolist(), torch.empty(0))
     for name, node, loop in rest:
         try:
+            _check_input(chain, node)
             if kind_of(node) in NEURONS:
                 _neurons(chain, node, loop, dt, surrogate)
-            else:
+            elif kind_of(node) != "Output":
                 _stateless(chain, node)
         except (ValueError, IndexError) as error:
             raise ValueError(f"cannot import the {kind_of(node)} node {name!r}: {error}") from None
     return chain.finish()
+
+
+def _check_input(chain: Chain, node: Any) -> None:
+    """Compares the shape that a node declares with what it gets. Rockpool adds axes for batch and time."""
+    declared = (node.input_type or {}).get("input")
+    if declared is None:
+        return
+    shape = np.ravel(declared).astype(int).tolist()
+    if kind_of(node) in ("Conv1d", "Conv2d"):  # NIR counts the channels of one group.
+        shape[0] = node.weight.shape[1] * int(node.groups)
+    chain.ignore_ones(shape)
+    # Constants may be shared along an axis, which is checked as they are read.
+    shared = kind_of(node) in (*NEURONS, "Scale") and all(
+        ours in (1, theirs) for ours, theirs in zip(shape[::-1], chain.shape[::-1], strict=False)
+    )
+    if tuple(shape) != chain.shape and not shared:
+        raise ValueError(f"it takes inputs of shape {shape}, and gets {list(chain.shape)}")
 
 
 def _tensor(node: Any, name: str, default: float | None = None) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import nn
 
-from fewfire.interop._chain import Chain
+from fewfire.interop._chain import Chain, check_unaltered
 from fewfire.nn import Sequential
 
 _SPATIAL = (
@@ -33,8 +33,8 @@ def convert(
         name = type(module).__name__
         is_neuron = name in neurons and comes_from(module, library)
         try:
-            if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
-                raise ValueError("it has hooks, as pruning adds, which would be lost; remove them first")
+            for part in module.modules():
+                check_unaltered(part, backward=True)
             owned = {id(each) for each in module.parameters()} | ({id(module)} if is_neuron else set())
             if owned & seen:
                 raise ValueError("it shares parameters or state with an earlier module")
@@ -63,11 +63,28 @@ def _unnested(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
     for module in modules:
         container = comes_from(module, "spikingjelly") and type(module).__name__ in _CONTAINERS
         if container or type(module) in (nn.Sequential, nn.ModuleList, list, tuple):
+            _check_container(module)
             yield from _unnested(module)  # type: ignore[arg-type]
         elif isinstance(module, nn.Module):
             yield module
         else:
             raise TypeError(f"expected torch modules, got {type(module).__name__}")
+
+
+def _check_container(container: object) -> None:
+    """A container leaves no trace in the copy, so it must do nothing but call its modules in order."""
+    if not isinstance(container, nn.Module):
+        return
+    name = type(container).__name__
+    folds_time = name == "SeqToANNContainer" or (
+        getattr(container, "step_mode", "s") == "m" and not getattr(container, "stateful", True)
+    )
+    try:
+        check_unaltered(container, backward=True)
+        if folds_time and any(hasattr(part, "v_threshold") for part in container.modules()):
+            raise ValueError("it runs all steps as one batch, so its neurons do not integrate; move them out")
+    except ValueError as error:
+        raise ValueError(f"cannot convert the enclosing {name}: {error}") from None
 
 
 def _stateless(chain: Chain, module: nn.Module, known: str) -> None:

@@ -24,6 +24,7 @@ def from_spikingjelly(
 def _neurons(chain: Chain, neuron: Any, surrogate: Surrogate | None) -> None:
     if not getattr(neuron.surrogate_function, "spiking", True):
         raise ValueError("with spiking=False it sends smooth values, not spikes")
+    _check_start(neuron)
     chain.neurons(
         functools.partial(Layer, _cells.SPIKINGJELLY),
         tau=getattr(neuron, "tau", None),
@@ -34,6 +35,18 @@ def _neurons(chain: Chain, neuron: Any, surrogate: Surrogate | None) -> None:
         detach_reset=neuron.detach_reset,
         surrogate=surrogate or _surrogate(neuron.surrogate_function),
     )
+
+
+def _check_start(neuron: Any) -> None:
+    """The copy starts at v_reset. SpikingJelly starts at a value of its own, which only begins as v_reset."""
+    rest = neuron.v_reset or 0.0
+    # A tensor in v is what the last run left there, which reset() discards.
+    for start in neuron._memories_rv["v"], rest if isinstance(neuron.v, torch.Tensor) else neuron.v:
+        if (torch.as_tensor(start, dtype=torch.float64) != rest).any():
+            raise ValueError(
+                f"its potential starts at {start}, and the copy's would start at {rest}, by v_reset; "
+                f'call its set_reset_value("v", {rest}) and reset() to start there'
+            )
 
 
 def _surrogate(function: Any) -> Surrogate:
