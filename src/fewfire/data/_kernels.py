@@ -1,21 +1,12 @@
 """The loops that run for every sample of every epoch. Imported on first use, as it loads Numba."""
 
-from collections.abc import Callable
-from typing import Any
-
-import numba
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
-    except RuntimeError:  # No folder can be written to.
-        return numba.njit(nogil=True, error_model="numpy")(function)
+from fewfire.data._numba_cache import compiled
 
 
-@_compiled
+@compiled
 def send_on_delta(levels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Follows `[T, N]` levels from 0 in whole units: a rise is sent by unit i, and a fall by unit N + i."""
     steps, width = levels.shape
@@ -36,7 +27,7 @@ def send_on_delta(levels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return offsets, units[:used], counts[:used]
 
 
-@_compiled
+@compiled
 def _random_words(count: int, seed: int) -> np.ndarray:
     """A counter put through a hash, with the constants of Chris Wellons's "lowbias32"."""
     words = np.empty(count, np.uint32)
@@ -48,7 +39,7 @@ def _random_words(count: int, seed: int) -> np.ndarray:
     return words
 
 
-@_compiled
+@compiled
 def warp_events(
     offsets: np.ndarray,
     units: np.ndarray,
@@ -69,10 +60,11 @@ def warp_events(
     size = len(moved)
     new_offsets = np.zeros(steps + 1, np.int64)
     new_units = np.empty(len(units) + noise, np.int32)
-    new_counts = np.empty(len(units) + noise, np.int32)
+    widened = counts[:0] + np.zeros(0, np.int16)  # Counts of 16 bits get 32, and real values stay real.
+    new_counts = np.empty(len(units) + noise, widened.dtype)
     random = _random_words(len(units) + noise, seed)
     # A bit for each unit that was touched lets a step be read out in order without a sort.
-    totals, touched = np.zeros(size + 1, np.int32), np.zeros(size // 64 + 1, np.int64)
+    totals, touched = np.zeros(size + 1, widened.dtype), np.zeros(size // 64 + 1, np.int64)
     kept_from, used = int(drop * 65536), 0
     for t in range(steps):
         start, end = int((t - delay) / scale * 65536), int((t + 1 - delay) / scale * 65536)
@@ -100,7 +92,7 @@ def warp_events(
     return new_offsets, new_units[:used], new_counts[:used]
 
 
-@_compiled
+@compiled
 def warp_levels(levels: np.ndarray, steps: int, scale: float, delay: float, rise: float) -> np.ndarray:
     """Moves `[T, N]` levels to `scale * time + delay` and `rise` bands up. Edges are extended."""
     last, width = len(levels) - 1, levels.shape[1]
@@ -120,7 +112,7 @@ def warp_levels(levels: np.ndarray, steps: int, scale: float, delay: float, rise
     return warped
 
 
-@_compiled
+@compiled
 def mix_levels(
     levels: np.ndarray, floor: float, gain: float, share: float, tilt: float, seed: int
 ) -> np.ndarray:
