@@ -11,10 +11,10 @@ from tests.data.writers import csv_text, random_events, write, write_array, writ
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-def write_classes(root, classes=("café", "tea 2", "tea 10"), count=10):
+def write_classes(root, classes=("café", "tea 2", "tea 10"), count=10, seconds=0.05):
     for number, name in enumerate(classes):
         for index in range(count):
-            write_tone(root / name / f"take {index}.wav", 300 * (number + 1) + index, seconds=0.05)
+            write_tone(root / name / f"take {index}.wav", 300 * (number + 1) + index, seconds=seconds)
     return root
 
 
@@ -55,8 +55,8 @@ def test_splits_are_stratified_seeded_and_independent_of_other_classes(tmp_path)
 
 def test_statistics_come_from_training_data_alone_and_are_kept(tmp_path):
     data = load("audio", write_classes(tmp_path))
-    for name in data.test.names + data.validation.names:
-        write_tone(tmp_path / name, 5000)
+    for index, name in enumerate(data.test.names + data.validation.names):
+        write_tone(tmp_path / name, 5001 + index)
     assert load("audio", tmp_path, only=["test"]).settings == data.settings
     write_tone(tmp_path / data.train.names[0], 5000)
     assert load("audio", tmp_path).settings.mean != data.settings.mean
@@ -76,7 +76,10 @@ def test_a_changed_file_or_setting_changes_the_data(tmp_path):
 
 
 def test_folders_named_after_splits_are_splits_unless_they_are_classes(tmp_path):
-    write_classes(tmp_path / "a/Train", count=4), write_classes(tmp_path / "a/test_set", count=1)
+    (
+        write_classes(tmp_path / "a/Train", count=4),
+        write_classes(tmp_path / "a/test_set", count=1, seconds=0.06),
+    )
     data = load("audio", tmp_path / "a")
     assert (len(data.train), len(data.validation)) == (9, 3)
     assert [name.split("/")[0] for name in data.test.names] == ["test_set"] * 3
@@ -134,7 +137,7 @@ def test_listings_as_people_save_them(clips, text):
 
 
 def test_a_listing_in_the_folder_is_found_and_gives_splits(clips):
-    write_tone(clips / "clips/c.wav")
+    write_tone(clips / "clips/c.wav", 500)
     rows = ["file,label,split", "clips/é 1.wav,thé,Train", "clips/b.WAV,no,train", "clips/c.wav,no,test"]
     write(clips / "labels.csv", "\n".join(rows).encode("cp1252"))
     with pytest.warns(UserWarning, match="Windows-1252"):

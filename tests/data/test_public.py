@@ -59,8 +59,8 @@ def test_nmnist_below_extra_folders(tmp_path):
 
 
 def test_speech_commands_in_part(tmp_path):
-    for name in ["no/a", "no/b", "no/c", "yes/a", "yes/b", "_background_noise_/hum"]:
-        write_tone(tmp_path / f"{name}_nohash_0.wav")
+    for index, name in enumerate(["no/a", "no/b", "no/c", "yes/a", "yes/b", "_background_noise_/hum"]):
+        write_tone(tmp_path / f"{name}_nohash_0.wav", 400 + index)
     write(tmp_path / "testing_list.txt", "absent/a_nohash_0.wav\r\nyes/b_nohash_0.wav")
     write(tmp_path / "validation_list.txt", "\ufeffno\\c_nohash_0.wav")
     data = load("speech-commands", tmp_path)
@@ -81,7 +81,9 @@ def test_fluent(tmp_path, indexed):
         rows = [",path,speakerId," if indexed else "path,"]
         rows[0] += "transcription,action,object,location"
         for index, intent in enumerate(["increase,heat,kitchen", "change language,none,none"]):
-            write_tone(root / (path := f"wavs/speakers/s/{split}{index}.wav"))
+            write_tone(
+                root / (path := f"wavs/speakers/s/{split}{index}.wav"), 400 + len(split) + ord(split[0])
+            )
             rows.append((f"{index},{path},s" if indexed else path) + f',"Please, now",{intent}')
         write(root / f"data/{split}_data.csv", "\n".join(rows))
     data = load("fluent", tmp_path)

@@ -5,6 +5,7 @@ Modules import what a command needs inside that command, so that `--help` is qui
 """
 
 import argparse
+import functools
 import importlib
 import os
 import pkgutil
@@ -30,15 +31,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"fewfire: warning: {message}", file=sys.stderr)
+def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
+    if (text := str(message)) not in shown:  # A command may read the same data twice.
+        shown.add(text)
+        print(f"fewfire: warning: {text}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = functools.partial(_show_warning, set())
             return arguments.run(arguments) or 0
     except KeyboardInterrupt:
         print("fewfire: interrupted", file=sys.stderr)

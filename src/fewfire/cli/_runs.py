@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -43,11 +44,21 @@ def changes(arguments: argparse.Namespace, **options: Any) -> dict[str, Any]:
     return dict(map(assignment, arguments.set)) | {k: v for k, v in options.items() if v is not None}
 
 
-def say(line: str) -> None:
-    """Prints at once. Names cannot steer the terminal, nor fail in one that lacks their characters."""
-    shown = "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in line)
+def printable(text: str) -> str:
+    """With tabs, line breaks and control codes spelt out, so that a name stays in its row and column."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(*cells: str) -> None:
+    """Prints a row at once, with tabs between cells, even where the terminal lacks their characters."""
+    shown = "\t".join(map(printable, cells))
     encoding = sys.stdout.encoding or "utf-8"
     print(shown.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def accuracy(split: str, share: float, samples: int, interval: Sequence[float]) -> str:
+    low, high = interval
+    return f"{split} accuracy {share:.2%} on {samples:,} samples, 95% interval {low:.1%} to {high:.1%}"
 
 
 def summarize(run: "Run") -> None:
@@ -56,7 +67,8 @@ def summarize(run: "Run") -> None:
         say("there is no test data")
     else:
         say(
-            f"test accuracy {metrics['test_accuracy']:.2%} on {metrics['samples']['test']:,} samples "
-            f"(epoch {metrics['best_epoch']}, {metrics['sparsity']:.0%} sparse, {metrics['backend']} backend)"
+            accuracy("test", metrics["test_accuracy"], metrics["samples"]["test"], metrics["test_interval"])
+            + f" (epoch {metrics['best_epoch']}, {metrics['sparsity']:.0%} sparse, "
+            f"{metrics['backend']} backend)"
         )
     say(f"report: {run.folder / 'report.html'}")

@@ -24,11 +24,20 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     run, split = _runs.load(arguments), arguments.split
     result = run.evaluate(run.samples(split, arguments.data))
     if arguments.json:
-        fields = dataclasses.asdict(result)
-        print(json.dumps({f"{split}_{name}": fields.pop(name) for name in ("accuracy", "loss")} | fields))
+        fields = dataclasses.asdict(result) | {"interval": result.interval}
+        figures = {f"{split}_{name}": fields.pop(name) for name in ("accuracy", "loss", "interval")}
+        print(json.dumps(figures | fields))
         return
-    _runs.say(f"{split} accuracy {result.accuracy:.2%} on {result.samples:,} samples, loss {result.loss:.3f}")
-    width = max(map(len, result.classes))
-    for index, (name, row) in enumerate(zip(result.classes, result.confusion, strict=True)):
-        if total := sum(row):
-            _runs.say(f"  {name:{width}}  {row[index] / total:6.1%} of {total:,}")
+    headline = _runs.accuracy(split, result.accuracy, result.samples, result.interval)
+    _runs.say(f"{headline}, loss {result.loss:.3f}")
+    rows = enumerate(zip(result.classes, result.confusion, strict=True))
+    _table([(name, row[index] / sum(row), sum(row)) for index, (name, row) in rows if sum(row)])
+    if result.groups:
+        _runs.say("by group:")
+        _table([(name, score["accuracy"], score["samples"]) for name, score in result.groups.items()])
+
+
+def _table(rows: list[tuple[str, float, float]]) -> None:
+    width = max(len(_runs.printable(name)) for name, _, _ in rows)
+    for name, accuracy, samples in rows:
+        _runs.say(f"  {_runs.printable(name):{width}}  {accuracy:6.1%} of {samples:,}")

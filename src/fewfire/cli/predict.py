@@ -28,4 +28,4 @@ def _predict(arguments: argparse.Namespace) -> None:
         print(json.dumps(results))
         return
     for result in results:
-        _runs.say(f"{result['file']}\t{result['class']}\t{result['probability']:.1%}")
+        _runs.say(result["file"], result["class"], f"{result['probability']:.1%}")

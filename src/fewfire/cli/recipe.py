@@ -55,4 +55,8 @@ def _recipe(arguments: argparse.Namespace) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     recipe.write(file)
     _runs.say(f"wrote {file}: {recipe.data.source} data with {recipe.data.inputs:,} inputs")
+    if recipe.data.group:
+        _runs.say(f"group = '{recipe.data.group}': each group stays on one side of the splits that are made")
+    elif source.exists():
+        _runs.say("if recordings share speakers or subjects, set data.group, or validation will flatter")
     _runs.say(f"next: fewfire train {shlex.quote(str(file))}")

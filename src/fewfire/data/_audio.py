@@ -110,7 +110,8 @@ def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
     """`[T, bands]` levels in dB. Frame t is the window that ends with step t, so it never looks ahead."""
     from scipy.fft import rfft
 
-    hop, width = round(settings.dt * settings.sample_rate), round(settings.window * settings.sample_rate)
+    window, size, filters = analysis_of(settings)
+    hop, width = round(settings.dt * settings.sample_rate), len(window)
     _check_size(len(wave) * settings.sample_rate // rate)
     if rate != settings.sample_rate:
         from scipy.signal import resample_poly
@@ -122,16 +123,19 @@ def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
     steps = max(round(len(wave) / hop), 1)
     if steps > MAX_STEPS:
         raise ValueError(f"makes {steps:,} steps, and the limit is {MAX_STEPS:,}; cut it or raise dt")
+    hop = min(hop, len(wave) + width)  # Any longer step ends in the same silence, and only costs memory.
     padded = np.concatenate([np.zeros(width, np.float32), wave, np.zeros(hop, np.float32)], dtype=np.float32)
     frames = np.lib.stride_tricks.sliding_window_view(padded, width)[hop::hop][:steps]
-    window, size, filters = _analysis(
-        width, settings.sample_rate, settings.bands, settings.low, settings.high
-    )
     power = np.empty((steps, settings.bands), np.float32)
     for start in range(0, steps, _BLOCK):
         spectrum = rfft(frames[start : start + _BLOCK] * window, size)
         power[start : start + _BLOCK] = (spectrum.real**2 + spectrum.imag**2) @ filters
     return 10 * np.log10(power + np.float32(10 ** (settings.floor / 10)))
+
+
+def analysis_of(settings: Settings) -> tuple[np.ndarray, int, np.ndarray]:
+    width = round(settings.window * settings.sample_rate)
+    return _analysis(width, settings.sample_rate, settings.bands, settings.low, settings.high)
 
 
 @functools.lru_cache(maxsize=8)
@@ -145,5 +149,8 @@ def _analysis(
     frequencies = np.fft.rfftfreq(size, 1 / rate)
     filters = np.stack([np.interp(frequencies, edges[b : b + 3], [0, 1, 0]) for b in range(bands)], axis=1)
     if not filters.any(axis=0).all():
-        raise ValueError(f"{bands} bands are too narrow for a window of {width} samples; lengthen the window")
+        raise ValueError(
+            f"bands = {bands} from {low:g} to {high:g} Hz are too narrow for window = {width / rate:g} s; "
+            "lengthen the window, or use fewer bands"
+        )
     return (2 * window / window.sum()).astype(np.float32), size, filters.astype(np.float32)

@@ -34,7 +34,9 @@ def augment_events(sample: Sparse, settings: Settings, draws: Draws) -> Sparse:
         int(d * (2 * reach + 1)) - reach if side > 1 else 0 for d, side in ((dx, grid[0]), (dy, grid[1]))
     ]
     moved = (_remembered_move if grid[0] * grid[1] <= 2**14 else _move)(grid, *moves)
-    added = int(noise * settings.noise * int(sample.values.sum())) if settings.noise else 0
+    are_counts = sample.values.dtype.kind != "f"  # Real values may add up to anything, even less than 0.
+    events = int(sample.values.sum()) if settings.noise and are_counts else len(sample.values)
+    added = int(noise * settings.noise * events)
     timing = _timing(sample.steps, settings, shift, stretch)
     return Sparse(*warp_events(*sample, moved, *timing, settings.drop, added, int(seed * 2**32)))
 

@@ -81,7 +81,9 @@ def pad_sparse(samples: Sequence[Sparse], size: int, labels: Tensor) -> Batch:
     order = np.repeat(starts.T.ravel() - offsets[:-1], counts)
     order += np.arange(len(order))
     units = np.concatenate([sample.units for sample in samples]).take(order)
-    values = np.concatenate([sample.values for sample in samples]).take(order)
+    real = {sample.values.dtype for sample in samples if sample.values.dtype.kind == "f"}
+    dtype = np.result_type(*real) if real else None  # Counts beside float32 must not widen it.
+    values = np.concatenate([sample.values for sample in samples], dtype=dtype).take(order)
     return Batch(Sparse(offsets, units, values).events(size, len(samples)), torch.from_numpy(lengths), labels)
 
 

@@ -23,6 +23,8 @@ def naming(path: Path | str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
+    except MemoryError as error:
+        raise MemoryError(f"{path}: reading it ran out of memory; cut it, or list it in exclude") from error
     except OSError as error:
         # Decoders report bad contents as a plain OSError.
         kind = ValueError if type(error) is OSError and not error.errno else type(error)

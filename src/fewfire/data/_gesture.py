@@ -39,7 +39,13 @@ def _trials(root: Path) -> Iterator[Item]:
                 spans = read_labels(labels)
             for number, (gesture, start, end) in enumerate(spans):
                 read = functools.partial(_cut, whole, path, start, end)
-                yield Item(f"{path.name}[{number}]", GESTURES[gesture - 1], split, path, read, gesture)
+                name = f"{path.name}[{number}]"
+                yield Item(name, GESTURES[gesture - 1], split, path, read, gesture, _subject(path))
+
+
+def _subject(trial: Path) -> dict[str, str]:
+    """A trial is named for its subject and its lighting, as in user03_fluorescent_led."""
+    return {"subject": trial.stem.split("_")[0]}
 
 
 def read_labels(path: Path) -> list[tuple[int, int, int]]:
@@ -81,4 +87,5 @@ def _clips(root: Path) -> Iterator[Item]:
                 if path.stem not in map(str, range(len(GESTURES))):
                     raise ValueError(f"{path}: expected a name from 0.npy to 10.npy")
                 read, gesture = functools.partial(read_events, path, ("x", "y", "p", "t_ms")), int(path.stem)
-                yield Item(f"{trial.name}/{path.name}", GESTURES[gesture], split, path, read, gesture)
+                name = f"{trial.name}/{path.name}"
+                yield Item(name, GESTURES[gesture], split, path, read, gesture, _subject(trial))

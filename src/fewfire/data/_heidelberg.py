@@ -37,9 +37,12 @@ def items(root: Path, name: str) -> Iterator[Item]:
             if not len(times) == len(units) == len(labels):
                 raise ValueError(f"has {len(labels)} labels for {len(times)} times and {len(units)} units")
             words = dict(enumerate(file["extra/keys"].asstr("utf-8")[()])) if "extra/keys" in file else {}
+            speakers = file["extra/speaker"][()].astype(str).tolist() if "extra/speaker" in file else []
         for index, label in enumerate(map(int, labels)):
             read = functools.partial(_read, times, units, index)
-            yield Item(f"{name}_{part}.h5[{index}]", words.get(label, str(label)), split, path, read, label)
+            columns = {"speaker": speakers[index]} if len(speakers) == len(labels) else {}
+            word = words.get(label, str(label))
+            yield Item(f"{name}_{part}.h5[{index}]", word, split, path, read, label, columns)
 
 
 def _read(times: Any, units: Any, index: int) -> Recording:

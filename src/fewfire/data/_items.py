@@ -2,10 +2,11 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fewfire.data._files import text_of
 from fewfire.data._recording import Recording
 from fewfire.data._settings import Settings
 
@@ -19,6 +20,21 @@ class Item(NamedTuple):
     path: Path
     read: Callable[[], Recording] | None = None  # For a recording that is not a whole file.
     rank: int = 0  # Orders the classes, where a data set numbers them.
+    columns: Mapping[str, str] = {}  # What else the data set says of it, such as the speaker.
+    group: str = ""
+
+
+def lot(seed: int, name: str) -> bytes:
+    """A name's place in a random order that is the same on every machine."""
+    return hashlib.blake2b(f"{seed} {name}".encode(errors="surrogateescape"), digest_size=8).digest()
+
+
+def without(items: list[Item], names: Sequence[str]) -> tuple[list[Item], list[str], list[str]]:
+    """The items that `names` leaves, the names that were found, and those that were not."""
+    unwanted = {text_of(name).replace("\\", "/").removeprefix("./") for name in names}
+    found = {item.name for item in items if item.name.replace("\\", "/") in unwanted}
+    missing = unwanted - {name.replace("\\", "/") for name in found}
+    return [item for item in items if item.name not in found], sorted(found), sorted(missing)
 
 
 def hold_out(items: list[Item], settings: Settings) -> list[Item]:
@@ -34,8 +50,7 @@ def hold_out(items: list[Item], settings: Settings) -> list[Item]:
         ranked = defaultdict(list)
         for index, item in enumerate(items):
             if item.split == "train":
-                text = f"{settings.seed} {item.name}".encode(errors="surrogateescape")
-                ranked[item.label].append((hashlib.blake2b(text, digest_size=8).digest(), index))
+                ranked[item.label].append((lot(settings.seed, item.name), index))
         for members in ranked.values():
             for _, index in sorted(members)[: min(max(round(share * len(members)), 1), len(members) - 1)]:
                 items[index] = items[index]._replace(split=split)

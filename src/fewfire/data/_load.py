@@ -1,9 +1,11 @@
 """From settings and a folder to data sets."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,14 +14,18 @@ from torch import Tensor
 
 from fewfire.data import _audio, _digits, _event_files, _public
 from fewfire.data._download import locate
-from fewfire.data._files import naming, natural, text_of
-from fewfire.data._items import SPLITS, Item, hold_out
+from fewfire.data._duplicates import warn_of_duplicates
+from fewfire.data._encode import blaming, encode_all, read_recording
+from fewfire.data._files import natural, text_of
+from fewfire.data._groups import hold_out_groups, with_groups
+from fewfire.data._items import SPLITS, Item, hold_out, without
 from fewfire.data._own import own_items
-from fewfire.data._recording import encode_recording
 from fewfire.data._samples import Samples, as_sample, finish
-from fewfire.data._settings import Settings, grid_of, suggest
-from fewfire.data._store import Store, narrow_events
+from fewfire.data._settings import Settings, suggest
+from fewfire.data._store import Store
 from fewfire.events import Events
+
+_ASKED_FOR_SENSOR = 15  # Enough files to outvote a few odd ones.
 
 
 @dataclass(frozen=True)
@@ -48,15 +54,19 @@ def load(
     wanted = {only} if isinstance(only, str) else set(only)
     if not wanted <= set(SPLITS):
         raise ValueError(f"expected only to name splits among {SPLITS}, got {only!r}")
-    items = hold_out(_list(settings, path), settings)
+    items = with_groups(_without_excluded(_list(settings, path), settings, path), settings.group)
+    items = (hold_out_groups if settings.group else hold_out)(items, settings)
     classes = _classes(items, settings.classes, path or settings.source)
     if "train" in wanted:
         _check_trainable(items, classes, path, chosen=bool(settings.classes))
     settings = dataclasses.replace(settings, classes=classes)
+    if not settings.is_audio and not settings.sensor:
+        settings = dataclasses.replace(settings, sensor=_stated_sensor(items, settings))
     unfitted = settings.is_audio and settings.deviation == 0
     needed, chosen = wanted | {"train"} if unfitted else wanted, set(classes)
     items = [item for item in items if item.split in needed and item.label in chosen]
-    store = Store(_encode_all(items, settings))
+    store, settings = encode_all(items, settings, fit="train" in needed)
+    warn_of_duplicates(items, store)
     rows = {split: [row for row, item in enumerate(items) if item.split == split] for split in SPLITS}
     if unfitted:
         settings = _fit(settings, store, rows["train"])
@@ -68,15 +78,17 @@ def load(
 def encode(path: str | os.PathLike[str], settings: Settings) -> Events | Tensor:
     """One file as a sample, exactly as `load` encodes the data set that gave `settings`."""
     _check_fitted(settings)
-    (stored,) = _encode_all([Item(str(path), "", "test", Path(path))], settings)
-    return as_sample(finish(stored, settings), settings)
+    store, _ = encode_all([Item(str(path), "", "test", Path(path))], settings)
+    return as_sample(finish(store[0], settings), settings)
 
 
 def load_examples(path: str | os.PathLike[str], settings: Settings) -> Samples:
     """All of a folder of classes, or of a CSV, encoded as in training, with `classes` of its own."""
     _check_fitted(settings)
-    items = _list_own(settings, path)
-    return _samples(items, _classes(items, (), path), settings, Store(_encode_all(items, settings)))
+    items = _without_excluded(_list_own(settings, path), settings)
+    with contextlib.suppress(ValueError):  # New recordings need not say which groups they are of.
+        items = with_groups(items, settings.group)
+    return _samples(items, _classes(items, (), path), settings, encode_all(items, settings)[0])
 
 
 def _list(settings: Settings, path: str | os.PathLike[str] | None) -> list[Item]:
@@ -94,6 +106,27 @@ def _list_own(settings: Settings, path: str | os.PathLike[str]) -> list[Item]:
     if settings.source == "digits":
         suffixes |= _digits.IMAGE_SUFFIXES
     return own_items(Path(path).expanduser(), suffixes)
+
+
+def _without_excluded(items: list[Item], settings: Settings, home: object = None) -> list[Item]:
+    """Given the `home` of the data set that `exclude` was written for, it warns of names not found there."""
+    kept, excluded, missing = without(items, settings.exclude)
+    if excluded:
+        more = f" and {len(excluded) - 3:,} more" if len(excluded) > 3 else ""
+        warnings.warn(f"exclude leaves out {', '.join(excluded[:3])}{more}", stacklevel=3)
+    if missing and home:
+        hint = f"; names are like {items[0].name!r}" if items else ""
+        warnings.warn(f"exclude names {missing[0]!r}, which is not in {home}{hint}", stacklevel=3)
+    return kept
+
+
+def _stated_sensor(items: list[Item], settings: Settings) -> tuple[int, ...]:
+    """The sensor that most of a few files state, or () if they state none."""
+    stated: Counter[tuple[int, ...]] = Counter()
+    for item in items[:: max(len(items) // _ASKED_FOR_SENSOR, 1)]:
+        with blaming(item):
+            stated[read_recording(item, settings).sensor] += 1
+    return stated.most_common(1)[0][0]
 
 
 def _classes(items: list[Item], chosen: tuple[str, ...], where: object) -> tuple[str, ...]:
@@ -122,48 +155,8 @@ def _check_trainable(items: list[Item], classes: tuple[str, ...], where: object,
 def _samples(items: list[Item], classes: tuple[str, ...], settings: Settings, store: Store) -> Samples:
     number = {name: index for index, name in enumerate(classes)}
     labels = np.array([number[item.label] for item in items], np.int64)
-    return Samples(classes, settings, store, [item.name for item in items], labels, np.arange(len(items)))
-
-
-def _encode_all(items: list[Item], settings: Settings) -> Iterator[tuple[np.ndarray, ...]]:
-    from tqdm import tqdm
-
-    if not settings.is_audio:
-        grid_of(settings)
-    cropped, total, affected = 0, 0, []
-    for item in tqdm(items, "reading", unit=" files", delay=3, leave=False, disable=None):
-        with naming(f"{item.path}, {item.name}" if item.read else item.path):
-            stored, lost, size = (_levels if settings.is_audio else _events)(item, settings)
-        cropped, total = cropped + lost, total + size
-        if lost:
-            affected.append(item.name)
-        yield stored
-    if affected:
-        warnings.warn(
-            f"cropped {cropped:,} of {total:,} {'frames' if settings.is_audio else 'events'} in "
-            f"{len(affected):,} of {len(items):,} recordings, such as {affected[0]}: they lie "
-            + (f"outside the {settings.steps} steps of {settings.dt:g} s" if settings.steps else "before 0"),
-            stacklevel=2,
-        )
-
-
-def _levels(item: Item, settings: Settings) -> tuple[tuple[np.ndarray, ...], int, int]:
-    levels = _audio.log_mel(*_audio.read_audio(item.path), settings)
-    frames, steps = len(levels), settings.steps or len(levels)
-    if steps > frames:
-        levels = np.pad(levels, ((0, steps - frames), (0, 0)), constant_values=settings.floor)
-    return (levels[:steps].ravel(),), max(frames - steps, 0), frames
-
-
-def _events(item: Item, settings: Settings) -> tuple[tuple[np.ndarray, ...], int, int]:
-    if item.read:
-        recording = item.read()
-    elif settings.source == "digits" and item.path.suffix.lower() in _digits.IMAGE_SUFFIXES:
-        recording = _digits.film(_digits.read_image(item.path))
-    else:
-        recording = _event_files.read_events(item.path, settings.columns)
-    sample, cropped = encode_recording(recording, settings)
-    return narrow_events(sample, settings.inputs), cropped, len(recording.t)
+    names, groups = [item.name for item in items], [item.group for item in items]
+    return Samples(classes, settings, store, names, groups, labels, np.arange(len(items)))
 
 
 def _fit(settings: Settings, store: Store, rows: list[int]) -> Settings:
@@ -177,7 +170,8 @@ def _fit(settings: Settings, store: Store, rows: list[int]) -> Settings:
     deviation = max(squares / count - (total / count) ** 2, 0) ** 0.5
     if deviation < 0.01:
         raise ValueError(
-            f"the training recordings are silent: nothing rises above floor = {settings.floor} dB"
+            f"the training recordings are silent: nothing rises above floor = {settings.floor} dB in the "
+            f"window = {settings.window:g} s that ends each step of dt = {settings.dt:g} s"
         )
     return dataclasses.replace(settings, mean=round(total / count, 4), deviation=round(deviation, 4))
 

@@ -157,7 +157,8 @@ def _from_table(path: Path, default_split: str) -> Iterator[tuple[int, Item]]:
             raise ValueError(f"line {line}: expected train, validation or test, got {cells[split or 0]!r}")
         found = finder.find(cells[file], line)
         name = text_of(Path(os.path.relpath(found, path.parent)).as_posix())
-        yield line, Item(name, " ".join(cells[label].split()), part, found)
+        columns = {column: cell for column, cell in zip(table.header, cells, strict=True) if column}
+        yield line, Item(name, " ".join(cells[label].split()), part, found, columns=columns)
 
 
 def _without_header(text: str) -> Table:

@@ -8,30 +8,39 @@ from typing import Any
 
 import numpy as np
 
-from fewfire.data import _audio, _event_files
+from fewfire.data import _audio, _event_files, _survey
 from fewfire.data._files import find_root, naming
-from fewfire.data._items import Item
+from fewfire.data._groups import people_column
+from fewfire.data._items import Item, without
 from fewfire.data._own import own_items
 from fewfire.data._public import LAYOUTS
-from fewfire.data._recording import missing_unit
-from fewfire.data._settings import TICKS_PER_SECOND, Settings
+from fewfire.data._settings import Settings
+from fewfire.data._survey import Odd, Outline
 
 _STEPS = 100  # For a recording of the median duration.
 _LONGEST_SIDE, _CHANNELS = 64, 4096
+_LEAST_WINDOW = 128  # In audio samples. A shorter one cannot tell the default bands apart.
 
 
 def propose(path: str | os.PathLike[str], **given: Any) -> Settings:
-    """Settings that suit the recordings at `path`, where those `given`, such as `time_unit`, are kept."""
-    folder = Path(path).expanduser()
+    """Settings that suit the recordings at `path`, where those `given`, such as `time_unit`, are kept.
+
+    Each setting follows what most files agree on. A file that stands far outside is named in a warning.
+    """
+    folder, may_group = Path(path).expanduser(), given.get("group") is None
     given = {name: value for name, value in given.items() if value not in ("", None)}
     source = given.pop("source", None) or _public_source(folder) or _own_source(folder)
     if source not in ("audio", "events"):
         return Settings.of(source, **given)
     items = own_items(folder, _audio.SUFFIXES if source == "audio" else _event_files.SUFFIXES)
-    if source == "audio":
-        return Settings.of(source, **(_for_audio(items, given.get("sample_rate")) | given))
-    asked = Settings.of(source, **{name: value for name, value in given.items() if name != "resize"})
-    return Settings.of(source, **(_for_events(items, asked) | given))
+    if may_group and (column := people_column(items)):
+        given["group"] = column
+    excluded = Settings.of(source, exclude=given.pop("exclude", ())).exclude
+    items, _, _ = without(items, excluded)
+    if not items:
+        raise ValueError(f"exclude leaves none of the recordings in {folder}")
+    found = (_for_audio if source == "audio" else _for_events)(items, given)
+    return Settings.of(source, **(found | given | {"exclude": [*excluded, *found["exclude"]]}))
 
 
 def _public_source(folder: Path) -> str | None:
@@ -61,50 +70,83 @@ def _own_source(folder: Path) -> str:
     return "audio" if audio else "events"
 
 
-def _for_audio(items: list[Item], rate: int | None) -> dict[str, Any]:
-    rates, durations = [], []
-    for item in items[:: max(len(items) // 200, 1)]:
-        with naming(item.path):
-            wave, own_rate = _audio.read_audio(item.path)
-        rates.append(own_rate)
-        durations.append(len(wave) / own_rate)
-    # Bands that only some recordings have would tell a model which microphone was used.
-    rate = rate or min(*rates, 16000)
-    dt = min(max(_round(float(np.median(durations)) / (2 * _STEPS)), 0.016), 1)
-    return {"sample_rate": rate, "high": rate / 2, "dt": dt, "window": 2 * dt}
-
-
-def _for_events(items: list[Item], asked: Settings) -> dict[str, Any]:
-    width, height, polarities, starts, durations = 1, 1, set(), [], []
+def _for_audio(items: list[Item], given: dict[str, Any]) -> dict[str, Any]:
+    outlines = []
     for item in items:
         with naming(item.path):
-            recording = _event_files.read_events(item.path, asked.columns)
-            if len(recording.t) == 0:
-                continue
-            if not (unit := recording.unit or asked.time_unit):
-                raise ValueError(missing_unit(recording))
-        width = max(width, int(recording.x.max()) + 1)
-        height = max(height, 1 if recording.y is None else int(recording.y.max()) + 1)
-        if recording.p is not None:
-            polarities |= {bool(recording.p.min() > 0), bool(recording.p.max() > 0)}
-        first, last = (float(t) / TICKS_PER_SECOND[unit] for t in (recording.t.min(), recording.t.max()))
-        starts.append(first)
-        durations.append(last - first)
-    if not any(durations):
+            wave, own_rate = _audio.read_audio(item.path)
+        outlines.append(Outline(duration=len(wave) / own_rate, rate=own_rate))
+    odd = _too_long(outlines, items, given)
+    outlines, exclude = _leave_out(odd, outlines, items)
+    rate = given.get("sample_rate") or _survey.common_rate(outlines)
+    Settings.of("audio", sample_rate=rate, low=0, high=1, window=1)  # Checks a given rate before it is used.
+    dt = min(max(_round(float(np.median([each.duration for each in outlines])) / (2 * _STEPS)), 0.016), 1)
+    window = max(2 * dt, _LEAST_WINDOW / rate)
+    found = {"sample_rate": rate, "low": min(100, rate / 10), "high": rate / 2, "dt": dt, "window": window}
+    kept = [item for index, item in enumerate(items) if index not in odd]
+    _survey.warn_of_rates(outlines, kept, Settings.of("audio", **(found | given)))
+    return found | {"exclude": exclude}
+
+
+def _for_events(items: list[Item], given: dict[str, Any]) -> dict[str, Any]:
+    asked = Settings.of("events", **{name: value for name, value in given.items() if name != "resize"})
+    outlines = []
+    for item in items:
+        with naming(item.path):
+            outlines.append(_survey.outline_of(_event_files.read_events(item.path, asked.columns), asked))
+    if not any(outline.duration for outline in outlines):
         raise ValueError(f"the recordings, such as {items[0].path}, hold no events at different times")
-    duration = float(np.median([each for each in durations if each]))
-    sensor = asked.sensor or (
-        (width, height, max(len(polarities), 1)) if height > 1 or len(polarities) > 1 else (width,)
-    )
-    pooling = math.ceil(max(sensor[:2]) / (_LONGEST_SIDE if sensor[1:2] > (1,) else _CHANNELS))
-    return {
+    duration = float(np.median([outline.duration for outline in outlines if outline.duration]))
+    odd = _too_long(outlines, items, given)
+    if "origin" not in given:
+        usual = [Outline() if index in odd else outline for index, outline in enumerate(outlines)]
+        odd |= _with_remedy(_survey.odd_starts(usual, duration), 'set origin = "first"')
+    if not asked.sensor:
+        odd |= _with_remedy(_survey.odd_sensors(outlines, items), "set a sensor that holds it")
+    outlines, exclude = _leave_out(odd, outlines, items)
+    outlines = [outline for outline in outlines if outline.kind]
+    sensor = asked.sensor or _sensor(outlines)
+    is_camera = sensor[1:2] > (1,)
+    pooling = math.ceil(max(sensor[:2]) / (_LONGEST_SIDE if is_camera else _CHANNELS))
+    found = {
+        "exclude": exclude,
         "sensor": sensor,
         "resize": [math.ceil(side / pooling) for side in sensor[:2]] if pooling > 1 else [],
-        "dt": _round(duration / _STEPS),
-        "origin": "zero" if min(starts) >= 0 and max(starts) <= duration else "first",
-        "shift": _round(duration / 20),
-        "jitter": 2 if sensor[1:2] > (1,) else 0,  # Neighbouring channels may have nothing in common.
+        "jitter": 2 if is_camera else 0,  # Neighbouring channels may have nothing in common.
     }
+    if all(outline.frames for outline in outlines):  # Moving by a part of a step would tear frames apart.
+        return found | {"stretch": 0}
+    near_zero = all(0 <= outline.start <= duration for outline in outlines)
+    timing = {"dt": _round(duration / _STEPS), "shift": _round(duration / 20)}
+    return found | timing | {"origin": "zero" if near_zero else "first"}
+
+
+def _sensor(outlines: list[Outline]) -> tuple[int, ...]:
+    """The smallest that holds every recording, and every sensor that one states."""
+    sizes = [(*outline.sensor, 1)[:2] if outline.sensor else outline.extent for outline in outlines]
+    width, height = map(max, zip(*sizes, strict=True))
+    stated = [outline.sensor[2] for outline in outlines if len(outline.sensor) == 3]
+    polarities = max(len(frozenset().union(*(outline.polarities for outline in outlines))), 1, *stated)
+    return (width, height, polarities) if height > 1 or polarities > 1 else (width,)
+
+
+def _too_long(outlines: list[Outline], items: list[Item], given: dict[str, Any]) -> Odd:
+    if given.get("steps") or given.get("max_steps"):
+        return {}
+    return _with_remedy(_survey.odd_durations(outlines, items), "set max_steps to the length that you want")
+
+
+def _with_remedy(odd: Odd, remedy: str) -> Odd:
+    done = f"It is left out; to use it, take it off the list in exclude and {remedy}"
+    return {index: f"{fault}. {done}" for index, fault in odd.items()}
+
+
+def _leave_out(odd: Odd, outlines: list[Outline], items: list[Item]) -> tuple[list[Outline], list[str]]:
+    """The outlines of the other recordings, and the names of the odd ones."""
+    for index in sorted(odd):
+        warnings.warn(f"{items[index].name} {odd[index]}", stacklevel=4)
+    kept = [outline for index, outline in enumerate(outlines) if index not in odd]
+    return kept, [items[index].name for index in sorted(odd)]
 
 
 def _round(seconds: float) -> float:

@@ -40,7 +40,7 @@ def _is_nmnist(root: Path) -> bool:
     return any(digit.name.isdigit() and files(digit, {".bin"}) for digit in digits)
 
 
-_FSDD_NAME = re.compile(r"([0-9])_.+_([0-9]+)\.wav", re.IGNORECASE)
+_FSDD_NAME = re.compile(r"([0-9])_(.+)_([0-9]+)\.wav", re.IGNORECASE)
 
 
 def _fsdd(root: Path) -> Iterator[Item]:
@@ -48,7 +48,8 @@ def _fsdd(root: Path) -> Iterator[Item]:
         match = _FSDD_NAME.fullmatch(path.name)
         if not match:
             raise ValueError(f"{path}: expected a name like 7_speaker_32.wav")
-        yield Item(path.name, match[1], "test" if int(match[2]) < 5 else "train", path)
+        split = "test" if int(match[3]) < 5 else "train"
+        yield Item(path.name, match[1], split, path, columns={"speaker": text_of(match[2])})
 
 
 def _speech_commands(root: Path) -> Iterator[Item]:
@@ -66,7 +67,8 @@ def _speech_commands(root: Path) -> Iterator[Item]:
             name = text_of(f"{word.name}/{path.name}")
             split = splits.get(name.lower(), "train")
             lists.pop(split, None)
-            yield Item(name, text_of(word.name), split, path)
+            speaker = text_of(path.name).rpartition("_nohash_")[0]
+            yield Item(name, text_of(word.name), split, path, columns={"speaker": speaker})
     for name in lists.values():
         warnings.warn(f"{root / name} names none of the clips, so some are held out at random", stacklevel=2)
 
@@ -83,7 +85,11 @@ def _fluent(root: Path) -> Iterator[Item]:
                 file, *intent = (cells[place] for place in places)
                 if not (file and all(intent)):
                     raise ValueError(f"line {line} lacks one of {', '.join(wanted)}")
-                yield Item(file.replace("\\", "/"), "/".join(intent), split, finder.find(file, line))
+                path = finder.find(file, line)
+                # Some copies lack the column, but all have a folder for each speaker.
+                speaker = dict(zip(map(key_of, table.header), cells, strict=True)).get("speakerid")
+                columns = {"speaker": speaker or path.parent.name}
+                yield Item(file.replace("\\", "/"), "/".join(intent), split, path, columns=columns)
 
 
 def _cochlea(name: str, contents: str) -> Layout:

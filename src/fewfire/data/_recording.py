@@ -118,7 +118,7 @@ def bin_recording(
     if not steps and len(t) and (implied := (t.max().item() - t0) / dt) >= MAX_STEPS:
         raise ValueError(
             f"times from {t0} to {t.max()} in steps of {dt:g} make {implied:,.0f} steps, and the limit is "
-            f"{MAX_STEPS:,}; check the time unit, the origin and dt, or set steps"
+            f"{MAX_STEPS:,}; check the time unit, the origin and dt, set steps, or list the file in exclude"
         )
     bins = _bins(t, dt, t0)
     steps = steps or max(int(bins.max(initial=0)) + 1, 1)  # A model needs a step to answer, even to silence.
@@ -149,6 +149,11 @@ def _encode_frames(recording: Recording, settings: Settings) -> tuple[Sparse, in
     steps = settings.steps or recording.frames
     kept = recording.t < steps
     units, size = _units(recording, settings.sensor, settings.resize)
+    if (*recording.sensor, 1)[:2] != (*settings.sensor, 1)[:2]:
+        raise ValueError(
+            f"its frames are for the sensor {list(recording.sensor)}, but sensor = {list(settings.sensor)}; "
+            "change sensor, or list the file in exclude"
+        )
     places, entry = np.unique(recording.t[kept] * size + units[kept], return_inverse=True)
     sums = np.bincount(entry, recording.values[kept], len(places))
     are_counts = ((sums > 0) & (sums < 2**16) & (sums == np.floor(sums))).all()
@@ -175,7 +180,8 @@ def _units(recording: Recording, sensor: tuple[int, ...], resize: tuple[int, ...
         if values is not None and len(values):
             if values.min() < 0 or int(values.max()) >= extent:
                 raise ValueError(
-                    f"{name} runs from {values.min()} to {values.max()}, outside the sensor {list(sensor)}"
+                    f"{name} runs from {values.min()} to {values.max()}, outside the sensor {list(sensor)}; "
+                    "widen sensor, or list the file in exclude"
                 )
             place = values.astype(np.int64)
             units += (place if pooled == extent else place * pooled // extent) * size

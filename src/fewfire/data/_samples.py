@@ -29,7 +29,8 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
     classes: tuple[str, ...]
     _settings: Settings
     _store: Store
-    _names: list[str]  # By row of the store, like the labels.
+    _names: list[str]  # By row of the store, like the groups and labels.
+    _groups: list[str]
     _labels: np.ndarray
     _rows: np.ndarray
     _draw: tuple[int, int] | None = None
@@ -54,6 +55,17 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
         """Each sample's file, relative to the data set."""
         return [self._names[row] for row in self._rows]
 
+    @property
+    def groups(self) -> list[str]:
+        """Each sample's group, such as its speaker, or "" where the setting `group` gives none."""
+        return [self._groups[row] for row in self._rows]
+
+    @property
+    def lengths(self) -> Tensor:
+        """Each sample's number of steps, before augmentation."""
+        lengths = [steps_of(self._store[row], self._settings) for row in self._rows]
+        return torch.tensor(lengths, dtype=torch.int64)
+
     def batch(self, indices: Iterable[int]) -> Batch:
         """Equals `collate([self[i] for i in indices])`, and is faster."""
         rows = self._select(indices)
@@ -76,13 +88,14 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
         """These samples before augmentation, as tensors and as values that JSON can hold."""
         tensors = _state.pack([self._store[row] for row in self._rows], self._settings)
         info = {"version": _state.VERSION, "classes": list(self.classes), "names": self.names}
+        info |= {"groups": self.groups} if any(self.groups) else {}
         return tensors | {"labels": self.labels}, info | {"encoding": encoding_of(self._settings)}
 
     @staticmethod
     def from_state(tensors: Mapping[str, Tensor], info: Mapping[str, Any], settings: Settings) -> Samples:
         """The inverse of `state`. `settings` must encode alike, and may augment differently."""
-        classes, names, labels, rows = _state.unpack(tensors, info, settings)
-        return Samples(classes, settings, Store(rows), names, labels, np.arange(len(names)))
+        classes, names, groups, labels, rows = _state.unpack(tensors, info, settings)
+        return Samples(classes, settings, Store(rows), names, groups, labels, np.arange(len(names)))
 
     def _select(self, indices: Iterable[int]) -> np.ndarray:
         listed = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else list(indices)
@@ -106,7 +119,12 @@ def concat(parts: Sequence[Samples]) -> Samples:
     labels = np.array([number[part.classes[k]] for part in parts for k in part.labels.tolist()], np.int64)
     store = Store(part._store[row] for part in parts for row in part._rows)
     names = [name for part in parts for name in part.names]
-    return Samples(classes, parts[0]._settings, store, names, labels, np.arange(len(names)))
+    groups = [group for part in parts for group in part.groups]
+    return Samples(classes, parts[0]._settings, store, names, groups, labels, np.arange(len(names)))
+
+
+def steps_of(stored: tuple[np.ndarray, ...], settings: Settings) -> int:
+    return len(stored[0]) // settings.bands if settings.is_audio else len(stored[0]) - 1
 
 
 def finish(

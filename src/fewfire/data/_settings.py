@@ -46,6 +46,12 @@ def _key(default: Any, meaning: str, valid: tuple[Any, ...] = (), only: str = ""
     return dataclasses.field(default=default, metadata={"meaning": meaning, "valid": valid, "only": only})
 
 
+def _named_key(default: Any, meaning: str, valid: tuple[Any, ...] = ()) -> Any:
+    """A key that can only be passed by name, so that it does not move the positional ones after it."""
+    metadata = {"meaning": meaning, "valid": valid, "only": ""}
+    return dataclasses.field(default=default, metadata=metadata, kw_only=True)
+
+
 @dataclass(frozen=True)
 class Settings:
     """Where samples come from, and how they are split, encoded and augmented. Start from `Settings.of`."""
@@ -55,8 +61,13 @@ class Settings:
     validation: float = _key(0.1, "share of training data held out, if there is no validation set", (0, 0.9))
     test: float = _key(0.2, "share of the data held out, if there is no test set", (0, 0.9))
     seed: int = _key(0, "chooses what is held out", (0, 2**63 - 1))
+    group: str = _named_key("", "keep each on one side of a split: a column, or a (pattern) in the path")
+    test_groups: tuple[str, ...] = _named_key((), "the groups to test on, in place of any other test set")
+    validation_groups: tuple[str, ...] = _named_key((), "the same for validation")
+    exclude: tuple[str, ...] = _named_key((), "recordings to leave out, by their paths within the data")
     dt: float = _key(0.01, "seconds in one step", (1e-9, 1e9))
     steps: int = _key(0, "crop or pad each sample to this many steps; 0 keeps its length", (0, MAX_STEPS))
+    max_steps: int = _named_key(0, "crop longer samples; 0 crops those far beyond the rest", (0, MAX_STEPS))
 
     sensor: tuple[int, ...] = _key((), "[channels] or [width, height, polarities]", only="events")
     resize: tuple[int, ...] = _key((), "pool to [channels] or [width, height]; empty for none", only="events")
@@ -103,6 +114,8 @@ class Settings:
             object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
         if len(set(self.classes)) < len(self.classes):
             raise ValueError(f"expected each class once, got classes = {list(self.classes)}")
+        if (self.test_groups or self.validation_groups) and not self.group:
+            raise ValueError('test_groups and validation_groups need group, such as group = "speaker"')
         if self.is_audio:
             self._check_audio()
         else:
@@ -166,7 +179,7 @@ def check_sensor(sensor: tuple[int, ...]) -> None:
 def grid_of(settings: Settings) -> tuple[int, int, int]:
     """Width, height and polarities after resizing; a row of channels has height 1."""
     if not settings.sensor:
-        raise ValueError("set sensor to [channels] or [width, height, polarities]")
+        raise ValueError("set sensor to [channels] or [width, height, polarities]; the files state none")
     width, height, polarities = (*settings.resize, *settings.sensor[len(settings.resize) :], 1, 1)[:3]
     return width, height, polarities
 
@@ -199,7 +212,7 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     name, valid = field.name, field.metadata["valid"]
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if kind is tuple:
-        named = name in ("classes", "columns")
+        named = name not in ("sensor", "resize")
         item = (str, numbers.Integral) if named else numbers.Integral
         if not isinstance(value, list | tuple) or not all(isinstance(each, item) for each in value):
             what = "names" if named else "whole numbers"
@@ -209,7 +222,9 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         if not isinstance(value, bool):
             raise ValueError(f"expected {name} to be true or false, got {value!r}")
     elif kind is str:
-        if value not in valid:
+        if not valid and not isinstance(value, str):
+            raise ValueError(f"expected {name} to be text in quotes, got {value!r}")
+        if valid and value not in valid:
             raise ValueError(f"unknown {name} {value!r}; {suggest(value, filter(None, valid))}")
     elif not (whole or (kind is float and isinstance(value, float))) or not valid[0] <= value <= valid[1]:
         what = "a whole number" if kind is int else "a number"

@@ -15,17 +15,18 @@ VERSION = 1
 Row = tuple[np.ndarray, ...]
 
 
-def _columns(settings: Settings) -> dict[str, type]:
+def _columns(settings: Settings, is_real: bool) -> dict[str, type]:
+    """Frames may hold real values in place of counts."""
     return (
         {"levels": np.float32}
         if settings.is_audio
-        else {"offsets": np.int64, "units": np.int32, "counts": np.int32}
+        else {"offsets": np.int64, "units": np.int32, "counts": np.float64 if is_real else np.int32}
     )
 
 
 def pack(rows: list[Row], settings: Settings) -> dict[str, Tensor]:
-    tensors = {}
-    for index, (name, dtype) in enumerate(_columns(settings).items()):
+    tensors, is_real = {}, any(row[-1].dtype.kind == "f" for row in rows)
+    for index, (name, dtype) in enumerate(_columns(settings, is_real).items()):
         joined: np.ndarray = np.concatenate([np.empty(0, dtype), *(row[index] for row in rows)]).astype(dtype)
         tensors[name] = torch.from_numpy(joined)
         tensors[f"{name}_sizes"] = torch.tensor([len(row[index]) for row in rows], dtype=torch.int64)
@@ -34,8 +35,8 @@ def pack(rows: list[Row], settings: Settings) -> dict[str, Tensor]:
 
 def unpack(
     tensors: Mapping[str, Tensor], info: Mapping[str, Any], settings: Settings
-) -> tuple[tuple[str, ...], list[str], np.ndarray, list[Row]]:
-    """Classes, names, labels and rows. Everything is checked here, as the kernels check nothing."""
+) -> tuple[tuple[str, ...], list[str], list[str], np.ndarray, list[Row]]:
+    """Classes, names, groups, labels and rows. Everything is checked here, as the kernels check nothing."""
     if info.get("version") != VERSION:
         raise ValueError(f"expected saved samples of version {VERSION}, got {info.get('version')!r}")
     _require(isinstance(info.get("encoding"), dict), "encoding")
@@ -44,12 +45,15 @@ def unpack(
         _require(isinstance(info.get(key), list) and all(isinstance(text, str) for text in info[key]), key)
     classes, names, labels = tuple(info["classes"]), list(info["names"]), _vector(tensors, "labels", np.int64)
     _require(len(labels) == len(names) and ((labels >= 0) & (labels < len(classes))).all(), "labels")
-    columns = []
-    for name, dtype in _columns(settings).items():
+    groups = info.get("groups", [""] * len(names))
+    _require(isinstance(groups, list) and [type(group) for group in groups] == [str] * len(names), "groups")
+    columns, is_real = [], "counts" in tensors and tensors["counts"].dtype == torch.float64
+    for name, dtype in _columns(settings, is_real).items():
         values, sizes = _vector(tensors, name, dtype), _vector(tensors, f"{name}_sizes", np.int64)
         _require(len(sizes) == len(names) and (sizes >= 0).all() and sum(sizes.tolist()) == len(values), name)
         columns.append(np.split(values, sizes.cumsum())[:-1])
-    return classes, names, labels.copy(), [_checked(row, settings) for row in zip(*columns, strict=True)]
+    rows = [_checked(row, settings) for row in zip(*columns, strict=True)]
+    return classes, names, list(groups), labels.copy(), rows
 
 
 def _checked(row: Row, settings: Settings) -> Row:
@@ -64,7 +68,8 @@ def _checked(row: Row, settings: Settings) -> Row:
     _require((offsets[1:] >= offsets[:-1]).all(), "offsets")
     places = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets)) * settings.inputs + units
     _require(((units >= 0) & (units < settings.inputs)).all() and (np.diff(places) > 0).all(), "units")
-    _require((counts > 0).all(), "counts")
+    valid = np.abs(counts) <= np.finfo(np.float32).max if counts.dtype.kind == "f" else counts > 0
+    _require(valid.all(), "counts")
     return narrow_events(Sparse(*row), settings.inputs)
 
 

@@ -13,40 +13,42 @@ from typing import IO, Any
 import numpy as np
 
 from fewfire.data._files import scratch_file
-from fewfire.data._sparse import Sparse
+from fewfire.data._sparse import Sparse, float_type
 
 MEMORY_LIMIT = 2**29
 
 
 def narrow_events(sample: Sparse, inputs: int) -> tuple[np.ndarray, ...]:
-    """A row for events, at four bytes an entry for all but the largest sensors."""
+    """A row for events, at four bytes an entry for all but the largest sensors and for real values."""
+    units = sample.units.astype(np.uint16 if inputs <= 2**16 else np.uint32)
+    if sample.values.dtype.kind == "f":
+        return sample.offsets, units, sample.values.astype(float_type())
     if (most := sample.values.max(initial=0)) >= 2**16:
         raise ValueError(f"one unit has {most:,} events in a step, and the limit is 65,535; lower dt")
-    units = sample.units.astype(np.uint16 if inputs <= 2**16 else np.uint32)
     return sample.offsets, units, sample.values.astype(np.uint16)
 
 
 class Store:
-    """Rows of vectors, where each column has one type.
+    """Rows that each hold the same number of vectors.
 
     One buffer holds them all, so that the workers of a loader share it. Its file has no name and goes with
     the process, so nothing is kept that could go stale.
     """
 
     def __init__(self, rows: Iterable[tuple[np.ndarray, ...]]) -> None:
-        self._types: list[np.dtype[Any]] = []
+        self._types: list[tuple[np.dtype[Any], ...]] = []
         self._file: IO[bytes] | None = None
         memory, spans = io.BytesIO(), []
         for row in rows:
             sink = self._file or memory
-            self._types = [vector.dtype for vector in row]
+            self._types.append(tuple(vector.dtype for vector in row))
             for vector in row:
                 spans.append((sink.tell(), vector.size))
                 sink.write(vector.tobytes() + bytes(-vector.nbytes % 8))
             if sink is memory and memory.tell() > MEMORY_LIMIT:
                 self._own(scratch_file()).write(memory.getbuffer())
                 memory = io.BytesIO()
-        self._spans = np.array(spans, np.int64).reshape(-1, len(self._types) or 1, 2)
+        self._spans = np.array(spans, np.int64).reshape(-1, len(self._types[0]) if spans else 1, 2)
         self._open(memory.getvalue())
 
     def _own(self, file: IO[bytes]) -> IO[bytes]:
@@ -60,7 +62,7 @@ class Store:
         self._buffer: Any = np.memmap(self._file, np.uint8, "r").data if self._file else contents
 
     def __getitem__(self, row: int) -> tuple[np.ndarray, ...]:
-        spans = zip(self._types, self._spans[row].tolist(), strict=True)
+        spans = zip(self._types[row], self._spans[row].tolist(), strict=True)
         return tuple(np.frombuffer(self._buffer, dtype, size, start) for dtype, (start, size) in spans)
 
     def __getstate__(self) -> tuple[Any, ...]:

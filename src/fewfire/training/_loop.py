@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fewfire import data, nn
 from fewfire.data import Splits
+from fewfire.events import Events
 from fewfire.training import _folder, _health, _results, _storage
+from fewfire.training._capacity import check_fits, explaining_memory
 from fewfire.training._models import build_model, device_of
 from fewfire.training._progress import Progress, fingerprint
 from fewfire.training._recipe import Recipe, full_key
@@ -70,9 +73,12 @@ def fit(
         elif leads:
             _folder.check_free(folder)
         recipe = progress.recipe if progress else recipe.replace(changes)
-        stack.enter_context(running(recipe))
+        device_of(recipe)  # Refuses a wrong device before the data is read.
         splits = _load(recipe, progress, log)
         recipe = dataclasses.replace(recipe, data=splits.settings)
+        check_fits(recipe)
+        stack.enter_context(running(recipe))
+        stack.enter_context(explaining_memory(recipe, splits.train, splits.validation, splits.test))
         model = initial_model(recipe, splits, progress.weights if progress else None)
         trainer = kind(recipe, model)
         if progress:
@@ -108,8 +114,19 @@ def initial_model(recipe: Recipe, splits: Splits, weights: _storage.Tensors | No
         model.load_state_dict(weights)
     elif recipe.model.cell in SPIKING and recipe.train.calibrate:
         probe = _probe(recipe, splits)
-        nn.calibrate(model.eval(), probe.x, recipe.train.calibrate, lengths=probe.lengths)
+        calibrate(model, recipe, probe.x, probe.lengths)
     return model
+
+
+def calibrate(model: nn.Sequential, recipe: Recipe, x: Events | Tensor, lengths: Tensor | None) -> None:
+    try:
+        nn.calibrate(model.eval(), x, recipe.train.calibrate, lengths=lengths)
+    except ValueError as error:
+        raise ValueError(
+            f"train.calibrate = {recipe.train.calibrate:g} failed: {error}. The batch has {len(x):,} steps "
+            f"of data.dt = {recipe.data.dt:g}, and model.threshold is {recipe.model.threshold:g}; change one "
+            "of these, or set train.calibrate = 0"
+        ) from error
 
 
 def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
@@ -123,11 +140,17 @@ def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
     if progress and progress.fingerprint != fingerprint(splits):
         raise ValueError(f"cannot resume: the recordings in {where} are not those that the run began with")
     if log:
-        sizes = (f"{len(getattr(splits, name)):,} {name}" for name in ("train", "validation", "test"))
+        sizes = (_size(getattr(splits, name), name) for name in ("train", "validation", "test"))
         log(f"data: {recipe.data.source}, {len(splits.classes)} classes; {', '.join(sizes)}")
     if len(splits.validation) == 0:
         warnings.warn("there is no validation data, so the run keeps its last epoch", stacklevel=4)
     return splits
+
+
+def _size(samples: data.Samples, name: str) -> str:
+    groups = sorted(set(filter(None, samples.groups)))
+    named = ", ".join(groups) if len(groups) <= 4 else f"{len(groups):,} groups"
+    return f"{len(samples):,} {name}" + (f" ({named})" if groups else "")
 
 
 def _epochs(trainer: Trainer, splits: Splits, progress: Progress, folder: Path, log: Log | None) -> None:

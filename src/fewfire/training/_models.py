@@ -27,6 +27,7 @@ _LAYERS: dict[str, Any] = {
     "lstm": torch.nn.LSTM,
     "gru": torch.nn.GRU,
 }
+_GATES = {"egru": 3, "delta-gru": 3, "gru": 3, "delta-lstm": 4, "lstm": 4}
 _SURROGATES: dict[str, Any] = {
     "boxcar": surrogate.Boxcar,
     "triangle": surrogate.Triangle,
@@ -132,12 +133,15 @@ def _surrogate(settings: ModelSettings, default: surrogate.Surrogate) -> surroga
     return surrogate.Cutoff(chosen, below=settings.cutoff) if settings.cutoff else chosen
 
 
-def _check_size(settings: ModelSettings, widths: tuple[int, ...]) -> None:
-    spiking = settings.cell in SPIKING
-    recurrent, gates = settings.recurrent or not spiking, 1 if spiking else 4
+def count_weights(settings: ModelSettings, widths: tuple[int, ...]) -> int:
+    """About how many the hidden layers have, where `widths` starts with the input's."""
+    recurrent, gates = settings.recurrent or settings.cell not in SPIKING, _GATES.get(settings.cell, 1)
     pairs = zip(widths, settings.hidden, strict=False)
-    weights = sum((inputs + recurrent * units) * units * gates for inputs, units in pairs)
-    if weights > MAX_WEIGHTS:
+    return sum((inputs + recurrent * units) * units * gates for inputs, units in pairs)
+
+
+def _check_size(settings: ModelSettings, widths: tuple[int, ...]) -> None:
+    if (weights := count_weights(settings, widths)) > MAX_WEIGHTS:
         raise ValueError(
             f"layers of {list(widths)} units need about {weights:,} weights, over the limit of "
             f"{MAX_WEIGHTS:,}; lower model.hidden, or pool the input with data.resize"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fewfire import data, engine, nn
+from fewfire import data, nn
 from fewfire.checkpoint import Spans, _forecast
 from fewfire.checkpoint._budget import Budget
 from fewfire.checkpoint._forecast import Device, Row
@@ -14,9 +14,10 @@ from fewfire.checkpoint._planner import Plan, Planner
 from fewfire.checkpoint._problem import Problem
 from fewfire.checkpoint._stores import default_store
 from fewfire.events import Events
-from fewfire.training._loop import initial_model
+from fewfire.training._loop import calibrate, initial_model
 from fewfire.training._models import build_model, device_of
 from fewfire.training._recipe import Recipe
+from fewfire.training._run import running
 from fewfire.training._settings import SPIKING
 
 ASSUMED_ACTIVITY = 0.05
@@ -34,7 +35,7 @@ def forecast(recipe: Recipe, steps: int, budget: int | None, device: Device | No
     """Measures the untrained model on the recipe's data if it names a folder, or else on random input."""
     if not 1 <= steps <= _forecast.MOST_STEPS:
         raise ValueError(f"expected from 1 to {_forecast.MOST_STEPS:,} steps, got {steps:,}")
-    with engine.backend(recipe.train.backend):
+    with running(recipe):
         model, sample = _on_data(recipe) if recipe.path else _on_noise(recipe)
         source = Spans(lambda start, stop: _repeated(sample, stop - start), steps)
         planner = Budget(None, budget, None).planner(Problem(model.train(), source), None)
@@ -75,7 +76,7 @@ def _on_noise(recipe: Recipe) -> tuple[nn.Sequential, Events | Tensor]:
         )
     sample = sample.to(device_of(recipe))
     if recipe.model.cell in SPIKING and recipe.train.calibrate:
-        nn.calibrate(model.eval(), sample, recipe.train.calibrate)
+        calibrate(model, recipe, sample, None)
     return model, sample
 
 

@@ -14,12 +14,12 @@ import torch
 
 from fewfire.data import Splits
 from fewfire.training import _folder, _storage
-from fewfire.training._recipe import Recipe
+from fewfire.training._recipe import Recipe, saved_recipe
 from fewfire.training._storage import Tensors
 
 _MAY_CHANGE = {"data.path", "train.epochs", "train.device", "train.backend", "train.memory"}
 _MAY_CHANGE |= {"parallel.workers", "parallel.timeout"}
-_FITTED = {"data.classes", "data.mean", "data.deviation"}
+_FITTED = {"data.classes", "data.mean", "data.deviation", "data.max_steps", "data.sensor"}
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Progress:
     def load(folder: Path) -> Progress:
         tensors, info = _storage.load(folder / _folder.STATE, "resume")
         info |= {group: _storage.unpack(tensors, group) for group in ("weights", "best", "trainer")}
-        return Progress(Recipe.from_dict(info.pop("recipe")), **info)
+        return Progress(saved_recipe(info.pop("recipe")), **info)
 
     def resumed(self, recipe: Recipe, changes: Mapping[str, Any]) -> Progress:
         """This progress under `recipe` with `changes`, which must describe the same training."""

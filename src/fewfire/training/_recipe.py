@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fewfire.data import Settings
-from fewfire.data._settings import suggest
+from fewfire.data._settings import MAX_STEPS, suggest
 from fewfire.training import _toml
 from fewfire.training._settings import (
     DELTA,
@@ -123,6 +123,11 @@ class Recipe:
 
     def write(self, file: str | os.PathLike[str]) -> None:
         write_atomically(Path(file), self.to_toml())
+
+
+def saved_recipe(values: Mapping[str, Any]) -> Recipe:
+    """The recipe in a run's files. One that has no `data.max_steps` was trained on whole recordings."""
+    return Recipe.from_dict({**values, "data": {"max_steps": MAX_STEPS, **values["data"]}})
 
 
 def locate(source: str | os.PathLike[str]) -> Path:

@@ -29,6 +29,7 @@ def write(
     metrics = {
         "test_accuracy": test and test.accuracy,
         "test_loss": test and test.loss,
+        "test_interval": test and test.interval,
         "validation_accuracy": history[best_epoch - 1].get("validation_accuracy"),
         "sparsity": 1 - counted.forward.effective / counted.forward.dense,
         "best_epoch": best_epoch,
@@ -47,6 +48,7 @@ def write(
         "layers": layers,
         "history": history,
         "confusion": test and test.confusion,
+        "groups": test.groups if test else {},
     }
     entries = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in metrics.items())
     _storage.write_atomically(run.folder / _folder.METRICS, "{\n" + ",\n".join(entries) + "\n}\n")

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +19,39 @@ from torch.nn.functional import cross_entropy
 
 from fewfire import data, engine, nn
 from fewfire.data import Batch, Samples
+from fewfire.data._files import natural
 from fewfire.training import _folder, _storage
+from fewfire.training._capacity import explaining_memory
 from fewfire.training._memory import Memory
 from fewfire.training._models import build_model, device_of, within_memory
-from fewfire.training._recipe import Recipe
+from fewfire.training._recipe import Recipe, saved_recipe
 from fewfire.training._trainer import to_device
 
 PathLike = str | os.PathLike[str]
 _LEAST_BATCH = 64  # Without gradients, a larger batch than training's costs little memory.
+_Z_95 = 1.959964  # A normal variable lies within this many deviations of its mean 95% of the time.
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`confusion[i][j]` counts the samples of class i that were taken for class j."""
+    """`confusion[i][j]` counts the samples of class i that were taken for class j.
+
+    `groups` has the `"accuracy"` and the number of `"samples"` of each group, if `data.group` is set.
+    """
 
     accuracy: float
     loss: float
     samples: int
     classes: tuple[str, ...]
     confusion: list[list[int]]
+    groups: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval for the accuracy, which unlike the normal one holds near 0 and 100%."""
+        p, k = self.accuracy, _Z_95**2 / self.samples
+        reach = math.sqrt(k * p * (1 - p) + k**2 / 4)
+        return max((p + k / 2 - reach) / (1 + k), 0.0), min((p + k / 2 + reach) / (1 + k), 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,8 +102,17 @@ class Run:
     def predict(self, files: Iterable[PathLike]) -> Tensor:
         """`[files, classes]` probabilities. Each file is encoded as the training data was."""
         files = [files] if isinstance(files, str | os.PathLike) else files
-        batches = (data.collate([(data.encode(file, self.recipe.data), 0)]) for file in files)
-        scores = outputs(self.model, self.recipe, batches)
+        read: list[PathLike] = []
+
+        def batches() -> Iterator[Batch]:
+            for file in files:
+                read.append(file)
+                yield data.collate([(data.encode(file, self.recipe.data), 0)])
+
+        try:
+            scores = outputs(self.model, self.recipe, batches())
+        except MemoryError as error:
+            raise MemoryError(f"out of memory on {read[-1] if read else 'no file'}; cut it up") from error
         return torch.cat(scores).softmax(1) if scores else torch.empty(0, len(self.classes))
 
 
@@ -101,7 +126,7 @@ def load_run(folder: PathLike, *, device: str = "cpu", backend: str = "auto") ->
             f"found no trained run in {folder}: expected a folder with {_folder.MODEL}{hint}"
         )
     weights, info = _storage.load(file, "model")
-    recipe = Recipe.from_dict(info["recipe"]).replace({"device": device, "backend": backend})
+    recipe = saved_recipe(info["recipe"]).replace({"device": device, "backend": backend})
     with torch.random.fork_rng(devices=[]):
         model = build_model(recipe)
     model.load_state_dict(weights)
@@ -117,15 +142,12 @@ def running(recipe: Recipe) -> Iterator[None]:
     """Selects the recipe's backend, and leaves torch's generator as it was."""
     device = device_of(recipe)
     devices = [] if device.type == "cpu" else [device]
-    try:
-        with torch.random.fork_rng(devices, device_type=device.type), engine.backend(recipe.train.backend):
-            yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        raise MemoryError(
-            "out of memory; set train.memory, or lower train.batch_size or model.hidden"
-        ) from error
+    with (
+        explaining_memory(recipe),
+        torch.random.fork_rng(devices, device_type=device.type),
+        engine.backend(recipe.train.backend),
+    ):
+        yield
 
 
 def in_batches(samples: Samples, recipe: Recipe) -> Iterator[Batch]:
@@ -145,8 +167,16 @@ def outputs(model: nn.Sequential, recipe: Recipe, batches: Iterable[Batch]) -> l
 def evaluate(model: nn.Sequential, recipe: Recipe, samples: Samples) -> Evaluation:
     if len(samples) == 0:
         raise ValueError("there are no samples to evaluate; see data.test and data.validation in the recipe")
-    logits, labels = torch.cat(outputs(model, recipe, in_batches(samples, recipe))), samples.labels
+    with explaining_memory(recipe, samples):
+        logits, labels = torch.cat(outputs(model, recipe, in_batches(samples, recipe))), samples.labels
     classes = len(samples.classes)
     confusion = torch.bincount(labels * classes + logits.argmax(1), minlength=classes**2).view(classes, -1)
     accuracy, loss = int(confusion.trace()) / len(samples), cross_entropy(logits, labels).item()
-    return Evaluation(accuracy, loss, len(samples), samples.classes, confusion.tolist())
+    groups = _by_group(samples.groups, (logits.argmax(1) == labels).tolist())
+    return Evaluation(accuracy, loss, len(samples), samples.classes, confusion.tolist(), groups)
+
+
+def _by_group(groups: list[str], correct: list[bool]) -> dict[str, dict[str, float]]:
+    sizes = Counter(filter(None, groups))
+    hits = Counter(group for group, right in zip(groups, correct, strict=True) if right)
+    return {g: {"accuracy": hits[g] / sizes[g], "samples": sizes[g]} for g in sorted(sizes, key=natural)}

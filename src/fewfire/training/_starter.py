@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +26,9 @@ def propose_recipe(path: PathLike, changes: Mapping[str, Any] | None = None) -> 
             where | {f"data.{k}": v for k, v in given.items()} | named
         )
     like = Recipe.read("speech-commands" if settings.is_audio else "nmnist")
-    batches = math.ceil(len(data.load(settings, path, only=("train",)).train) / _BATCH_SIZE)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "exclude leaves out")  # The proposal has just said why.
+        batches = math.ceil(len(data.load(settings, path).train) / _BATCH_SIZE)
     epochs = min(max(_UPDATES // batches, _EPOCHS[0]), _EPOCHS[1])
     sized = {"train.batch_size": _BATCH_SIZE, "train.epochs": epochs, "train.keep": "loss"}
     return dataclasses.replace(like, data=settings).replace(where | sized | named)

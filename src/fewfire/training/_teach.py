@@ -10,6 +10,7 @@ import numpy as np
 
 from fewfire import data
 from fewfire.data import Samples, Splits
+from fewfire.data._groups import choose_groups, identity
 from fewfire.training import _folder, _results
 from fewfire.training._icarl import DEFAULT_BUDGET, ICaRL
 from fewfire.training._loop import Log
@@ -53,13 +54,17 @@ def teach(
     if budget is None:
         budget = memory.budget if memory else DEFAULT_BUDGET
     learner = ICaRL(run.recipe, run.model, budget)
+    trained = memory.exemplars if memory else run.samples("train")
     if memory:
         learner.exemplars = memory.exemplars
         learner.model[-1].load_state_dict(memory.readout)
     else:
-        learner.remember(run.samples("train"))
+        learner.remember(trained)
     assert learner.exemplars is not None
-    old_test, lesson = _old_test(run, memory), data.concat([learner.exemplars, new])
+    old_test = _old_test(run, memory)
+    if new_test is None:
+        new, new_test = _divided(new, _held_groups(new, run.recipe.data, trained, old_test))
+    lesson = data.concat([learner.exemplars, new])
     if log:
         counts = f"{len(new):,} examples, with {len(learner.exemplars):,} exemplars of the old classes"
         log(f"teaching {', '.join(new.classes)} from {counts}")
@@ -96,8 +101,8 @@ def teaching_recipe(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
     return changed.replace({"train.learning_rate": recipe.train.learning_rate * scale})
 
 
-def _lesson(run: Run, examples: PathLike | None, classes: Sequence[str]) -> tuple[Samples, Samples]:
-    """The new samples to train on, and those to test on."""
+def _lesson(run: Run, examples: PathLike | None, classes: Sequence[str]) -> tuple[Samples, Samples | None]:
+    """The new samples to train on and to test on, or all and None if their groups are to decide."""
     settings = run.recipe.data
     if classes:
         classes = (classes,) if isinstance(classes, str) else tuple(classes)
@@ -108,16 +113,45 @@ def _lesson(run: Run, examples: PathLike | None, classes: Sequence[str]) -> tupl
         return splits.train, splits.test
     if examples is None:
         raise ValueError("expected a folder of examples, or the names of more classes in the run's data set")
-    samples, held = data.load_examples(examples, settings), set()
-    random = np.random.default_rng(settings.seed)
+    samples = data.load_examples(examples, settings)
+    if all(samples.groups):
+        return samples, None
+    if settings.group:
+        warnings.warn(
+            f"group = '{settings.group}' does not find the groups in {examples}, so the test accuracy of the "
+            "new classes may flatter the model",
+            stacklevel=3,
+        )
+    random, held = np.random.default_rng(settings.seed), set()
     for label in range(len(samples.classes)):
         members = random.permutation(np.flatnonzero(samples.labels.numpy() == label))
         held.update(members[: int(len(members) * settings.test)].tolist())
-        if len(members) * settings.test < 1:
+    return _divided(samples, held)
+
+
+def _held_groups(samples: Samples, settings: data.Settings, trained: Samples, tested: Samples) -> set[int]:
+    """A group stays on the side that it has in the run. If none is on the test side, new ones are chosen."""
+    groups, known = list(map(identity, samples.groups)), set(map(identity, trained.groups))
+    held = set(groups) & (set(map(identity, tested.groups)) - known)
+    if not held and settings.test:
+        members = list(zip(groups, map(str, samples.labels.tolist()), strict=True))
+        held = choose_groups(members, settings.test, settings.seed, last=known) - known
+    return {index for index, group in enumerate(groups) if group in held}
+
+
+def _divided(samples: Samples, held: set[int]) -> tuple[Samples, Samples]:
+    for label, name in enumerate(samples.classes):
+        members = np.flatnonzero(samples.labels.numpy() == label).tolist()
+        if held.issuperset(members):
+            raise ValueError(
+                f"every example of {name!r} is of a group that the run is tested on, such as "
+                f"{samples.groups[members[0]]!r}; add examples of another group"
+            )
+        if held.isdisjoint(members):
             warnings.warn(
-                f"none of the {len(members)} examples of {samples.classes[label]!r} is held out, so the test "
-                "accuracy says nothing about that class",
-                stacklevel=3,
+                f"none of the {len(members)} examples of {name!r} is held out, so the test accuracy says "
+                "nothing about that class",
+                stacklevel=4,
             )
     return samples.subset(k for k in range(len(samples)) if k not in held), samples.subset(sorted(held))
 
