@@ -33,7 +33,8 @@ def test_the_interval_is_wilsons(right, samples):
 
 def test_each_group_is_scored_and_stays_on_its_side_when_taught(fewfire, reports, tmp_path):
     recipe = toy.recipe(listed(tmp_path / "data"), group="speaker", test_groups=["bob", PEOPLE[-1]], epochs=8)
-    run = train(recipe, "run")
+    with pytest.warns(UserWarning, match="validation is the one group"):
+        run = train(recipe, "run")
     groups = {"<e d>": {"accuracy": 0.0, "samples": 12}, "bob": {"accuracy": 1.0, "samples": 12}}
     assert run.metrics["groups"] == json.loads(fewfire("eval", "run", "--json", *SLOW))["groups"] == groups
     lines = fewfire("eval", "run", *SLOW).splitlines()

@@ -144,6 +144,12 @@ def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
         log(f"data: {recipe.data.source}, {len(splits.classes)} classes; {', '.join(sizes)}")
     if len(splits.validation) == 0:
         warnings.warn("there is no validation data, so the run keeps its last epoch", stacklevel=4)
+    elif recipe.data.group and not recipe.data.validation_groups and len(set(splits.validation.groups)) == 1:
+        warnings.warn(
+            f"validation is the one group {splits.validation.groups[0]!r}, and others may do much worse or "
+            "better; data.validation or data.validation_groups can add more",
+            stacklevel=4,
+        )
     return splits
 
 
