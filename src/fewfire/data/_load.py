@@ -12,17 +12,18 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from fewfire.data import _audio, _digits, _event_files, _public
-from fewfire.data._download import locate
-from fewfire.data._duplicates import warn_of_duplicates
-from fewfire.data._encode import blaming, encode_all, read_recording
 from fewfire.data._files import natural, text_of
-from fewfire.data._groups import hold_out_groups, with_groups
-from fewfire.data._items import SPLITS, Item, hold_out, without
-from fewfire.data._own import own_items
-from fewfire.data._samples import Samples, as_sample, finish
 from fewfire.data._settings import Settings, suggest
-from fewfire.data._store import Store
+from fewfire.data.batches.samples import Samples, as_sample, finish
+from fewfire.data.encoding.duplicates import warn_of_duplicates
+from fewfire.data.encoding.reading import blaming, encode_all, read_recording
+from fewfire.data.encoding.store import Store
+from fewfire.data.formats import audio, event_files
+from fewfire.data.sources import digits, public
+from fewfire.data.sources.download import locate
+from fewfire.data.sources.groups import hold_out_groups, with_groups
+from fewfire.data.sources.items import SPLITS, Item, hold_out, without
+from fewfire.data.sources.own import own_items
 from fewfire.events import Events
 
 _ASKED_FOR_SENSOR = 15  # Enough files to outvote a few odd ones.
@@ -93,18 +94,18 @@ def load_examples(path: str | os.PathLike[str], settings: Settings) -> Samples:
 
 def _list(settings: Settings, path: str | os.PathLike[str] | None) -> list[Item]:
     if settings.source == "digits":
-        return list(_public.digits())
-    if settings.source in _public.LAYOUTS:
-        return list(_public.LAYOUTS[settings.source].items(locate(settings.source, path)))
+        return list(digits.items())
+    if settings.source in public.LAYOUTS:
+        return list(public.LAYOUTS[settings.source].items(locate(settings.source, path)))
     if path is None:
         raise ValueError(f"the source {settings.source!r} needs data: a folder for each class, or a CSV")
     return _list_own(settings, path)
 
 
 def _list_own(settings: Settings, path: str | os.PathLike[str]) -> list[Item]:
-    suffixes = set(_audio.SUFFIXES if settings.is_audio else _event_files.SUFFIXES)
+    suffixes = set(audio.SUFFIXES if settings.is_audio else event_files.SUFFIXES)
     if settings.source == "digits":
-        suffixes |= _digits.IMAGE_SUFFIXES
+        suffixes |= digits.IMAGE_SUFFIXES
     return own_items(Path(path).expanduser(), suffixes)
 
 

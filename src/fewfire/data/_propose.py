@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from fewfire.data import _audio, _event_files, _survey
 from fewfire.data._files import find_root, naming
-from fewfire.data._groups import people_column
-from fewfire.data._items import Item, without
-from fewfire.data._own import own_items
-from fewfire.data._public import LAYOUTS
 from fewfire.data._settings import Settings
-from fewfire.data._survey import Odd, Outline
+from fewfire.data.formats import audio, event_files
+from fewfire.data.sources import survey
+from fewfire.data.sources.groups import people_column
+from fewfire.data.sources.items import Item, without
+from fewfire.data.sources.own import own_items
+from fewfire.data.sources.public import LAYOUTS
+from fewfire.data.sources.survey import Odd, Outline
 
 _STEPS = 100  # For a recording of the median duration.
 _LONGEST_SIDE, _CHANNELS = 64, 4096
@@ -32,7 +33,7 @@ def propose(path: str | os.PathLike[str], **given: Any) -> Settings:
     source = given.pop("source", None) or _public_source(folder) or _own_source(folder)
     if source not in ("audio", "events"):
         return Settings.of(source, **given)
-    items = own_items(folder, _audio.SUFFIXES if source == "audio" else _event_files.SUFFIXES)
+    items = own_items(folder, audio.SUFFIXES if source == "audio" else event_files.SUFFIXES)
     if may_group and (column := people_column(items)):
         given["group"] = column
     excluded = Settings.of(source, exclude=given.pop("exclude", ())).exclude
@@ -58,33 +59,33 @@ def _public_source(folder: Path) -> str | None:
 def _own_source(folder: Path) -> str:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The listing that follows gives the same warnings.
-        paths = [item.path for item in own_items(folder, {*_audio.SUFFIXES, *_event_files.SUFFIXES})]
-    audio = [path for path in paths if path.suffix.lower() in _audio.SUFFIXES]
+        paths = [item.path for item in own_items(folder, {*audio.SUFFIXES, *event_files.SUFFIXES})]
+    sounds = [path for path in paths if path.suffix.lower() in audio.SUFFIXES]
     others = [
-        path for path in paths if path.suffix.lower() not in {*_audio.SUFFIXES, *_event_files.TEXT_SUFFIXES}
+        path for path in paths if path.suffix.lower() not in {*audio.SUFFIXES, *event_files.TEXT_SUFFIXES}
     ]
-    if audio and others:
+    if sounds and others:
         raise ValueError(
-            f'found audio ({audio[0]}) and events ({others[0]}); set source to "audio" or "events"'
+            f'found audio ({sounds[0]}) and events ({others[0]}); set source to "audio" or "events"'
         )
-    return "audio" if audio else "events"
+    return "audio" if sounds else "events"
 
 
 def _for_audio(items: list[Item], given: dict[str, Any]) -> dict[str, Any]:
     outlines = []
     for item in items:
         with naming(item.path):
-            wave, own_rate = _audio.read_audio(item.path)
+            wave, own_rate = audio.read_audio(item.path)
         outlines.append(Outline(duration=len(wave) / own_rate, rate=own_rate))
     odd = _too_long(outlines, items, given)
     outlines, exclude = _leave_out(odd, outlines, items)
-    rate = given.get("sample_rate") or _survey.common_rate(outlines)
+    rate = given.get("sample_rate") or survey.common_rate(outlines)
     Settings.of("audio", sample_rate=rate, low=0, high=1, window=1)  # Checks a given rate before it is used.
     dt = min(max(_round(float(np.median([each.duration for each in outlines])) / (2 * _STEPS)), 0.016), 1)
     window = max(2 * dt, _LEAST_WINDOW / rate)
     found = {"sample_rate": rate, "low": min(100, rate / 10), "high": rate / 2, "dt": dt, "window": window}
     kept = [item for index, item in enumerate(items) if index not in odd]
-    _survey.warn_of_rates(outlines, kept, Settings.of("audio", **(found | given)))
+    survey.warn_of_rates(outlines, kept, Settings.of("audio", **(found | given)))
     return found | {"exclude": exclude}
 
 
@@ -93,16 +94,16 @@ def _for_events(items: list[Item], given: dict[str, Any]) -> dict[str, Any]:
     outlines = []
     for item in items:
         with naming(item.path):
-            outlines.append(_survey.outline_of(_event_files.read_events(item.path, asked.columns), asked))
+            outlines.append(survey.outline_of(event_files.read_events(item.path, asked.columns), asked))
     if not any(outline.duration for outline in outlines):
         raise ValueError(f"the recordings, such as {items[0].path}, hold no events at different times")
     duration = float(np.median([outline.duration for outline in outlines if outline.duration]))
     odd = _too_long(outlines, items, given)
     if "origin" not in given:
         usual = [Outline() if index in odd else outline for index, outline in enumerate(outlines)]
-        odd |= _with_remedy(_survey.odd_starts(usual, duration), 'set origin = "first"')
+        odd |= _with_remedy(survey.odd_starts(usual, duration), 'set origin = "first"')
     if not asked.sensor:
-        odd |= _with_remedy(_survey.odd_sensors(outlines, items), "set a sensor that holds it")
+        odd |= _with_remedy(survey.odd_sensors(outlines, items), "set a sensor that holds it")
     outlines, exclude = _leave_out(odd, outlines, items)
     outlines = [outline for outline in outlines if outline.kind]
     sensor = asked.sensor or _sensor(outlines)
@@ -133,7 +134,7 @@ def _sensor(outlines: list[Outline]) -> tuple[int, ...]:
 def _too_long(outlines: list[Outline], items: list[Item], given: dict[str, Any]) -> Odd:
     if given.get("steps") or given.get("max_steps"):
         return {}
-    return _with_remedy(_survey.odd_durations(outlines, items), "set max_steps to the length that you want")
+    return _with_remedy(survey.odd_durations(outlines, items), "set max_steps to the length that you want")
 
 
 def _with_remedy(odd: Odd, remedy: str) -> Odd:

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fewfire.data import Settings
-from fewfire.data._settings import MAX_STEPS, suggest
+from fewfire.data import MAX_STEPS, Settings, suggest
 from fewfire.training import _toml
 from fewfire.training._settings import (
     DELTA,

@@ -18,8 +18,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fewfire import data, engine, nn
-from fewfire.data import Batch, Samples
-from fewfire.data._files import natural
+from fewfire.data import Batch, Samples, natural
 from fewfire.training import _folder, _storage
 from fewfire.training._capacity import explaining_memory
 from fewfire.training._memory import Memory

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fewfire.checkpoint._sizes import parse_size
-from fewfire.data._settings import suggest
+from fewfire.data import suggest
 
 LEAKY = ("lif", "cuba-lif", "alif")
 SPIKING = (*LEAKY, "adlif")

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from fewfire import data
-from fewfire.data import Samples, Splits
-from fewfire.data._groups import choose_groups, identity
+from fewfire.data import Samples, Splits, choose_groups, identity
 from fewfire.training import _folder, _results
 from fewfire.training._icarl import DEFAULT_BUDGET, ICaRL
 from fewfire.training._loop import Log

@@ -1,0 +1,1 @@
+"""Serves stored samples: augments them, pads them into batches, and saves them."""

@@ -1,0 +1,1 @@
+"""Turns recordings into steps, once, and stores them."""

@@ -1,0 +1,93 @@
+"""Counts raw events into steps."""
+
+import numpy as np
+
+from fewfire._binning import _bins, bin_events
+from fewfire.data._settings import MAX_STEPS, TICKS_PER_SECOND, Settings
+from fewfire.data._sparse import Sparse, float_type
+from fewfire.data.formats.recording import FRAME, Recording, missing_unit
+
+
+def bin_recording(
+    recording: Recording,
+    sensor: tuple[int, ...],
+    dt: float,
+    t0: float | None,
+    steps: int | None,
+    resize: tuple[int, ...] = (),
+) -> tuple[Sparse, int]:
+    """Counts events into steps, with `dt` and `t0` in the recording's unit. Also gives the number cropped."""
+    t = recording.t
+    units, size = _units(recording, sensor, resize)
+    if t0 is None:
+        t0 = t.min().item() if len(t) else 0
+    if not steps and len(t) and (implied := (t.max().item() - t0) / dt) >= MAX_STEPS:
+        raise ValueError(
+            f"times from {t0} to {t.max()} in steps of {dt:g} make {implied:,.0f} steps, and the limit is "
+            f"{MAX_STEPS:,}; check the time unit, the origin and dt, set steps, or list the file in exclude"
+        )
+    bins = _bins(t, dt, t0)
+    steps = steps or max(int(bins.max(initial=0)) + 1, 1)  # A model needs a step to answer, even to silence.
+    kept = (bins >= 0) & (bins < steps)
+    sample = Sparse(*bin_events(bins[kept].astype(np.int64), units[kept], size, 1, 0, steps))
+    return sample, len(t) - int(kept.sum())
+
+
+def encode_recording(recording: Recording, settings: Settings) -> tuple[Sparse, int]:
+    if recording.unit == FRAME:
+        return _encode_frames(recording, settings)
+    unit = recording.unit or settings.time_unit
+    if not unit:
+        raise ValueError(missing_unit(recording))
+    dt = settings.dt * TICKS_PER_SECOND[unit]
+    if abs(dt - round(dt)) < 1e-12 * dt:  # 0.0041 * 10**6 is not quite 4100.
+        dt = round(dt)
+    t0 = 0 if settings.origin == "zero" else None
+    return bin_recording(recording, settings.sensor, dt, t0, settings.steps, settings.resize)
+
+
+def _encode_frames(recording: Recording, settings: Settings) -> tuple[Sparse, int]:
+    """One step for each frame. Pooling adds values up, as it does counts.
+
+    The values are integers if all are counts that fit 16 bits, and else of torch's default type.
+    """
+    assert recording.values is not None
+    steps = settings.steps or recording.frames
+    kept = recording.t < steps
+    units, size = _units(recording, settings.sensor, settings.resize)
+    if (*recording.sensor, 1)[:2] != (*settings.sensor, 1)[:2]:
+        raise ValueError(
+            f"its frames are for the sensor {list(recording.sensor)}, but sensor = {list(settings.sensor)}; "
+            "change sensor, or list the file in exclude"
+        )
+    places, entry = np.unique(recording.t[kept] * size + units[kept], return_inverse=True)
+    sums = np.bincount(entry, recording.values[kept], len(places))
+    are_counts = ((sums > 0) & (sums < 2**16) & (sums == np.floor(sums))).all()
+    offsets = np.searchsorted(places, np.arange(steps + 1) * size)
+    values: np.ndarray = sums.astype(np.int64 if are_counts else float_type())
+    return Sparse(offsets, (places % size).astype(np.int32), values), len(kept) - int(kept.sum())
+
+
+def _units(recording: Recording, sensor: tuple[int, ...], resize: tuple[int, ...]) -> tuple[np.ndarray, int]:
+    """unit = (polarity * height + y) * width + x, the order of a flattened [P, H, W] frame."""
+    extents = (*sensor, 1, 1)[:3]
+    units, size = np.zeros(len(recording.t), np.int64), 1
+    for axis, (name, values) in enumerate([("x", recording.x), ("y", recording.y)]):
+        extent = extents[axis]
+        pooled = resize[axis] if axis < len(resize) else extent
+        if values is None and extent > 1:
+            raise ValueError(f"the events have no y, but the sensor is {list(sensor)}")
+        if values is not None and len(values):
+            if values.min() < 0 or int(values.max()) >= extent:
+                raise ValueError(
+                    f"{name} runs from {values.min()} to {values.max()}, outside the sensor {list(sensor)}; "
+                    "widen sensor, or list the file in exclude"
+                )
+            place = values.astype(np.int64)
+            units += (place if pooled == extent else place * pooled // extent) * size
+        size *= pooled
+    if extents[2] == 2:
+        if recording.p is None:
+            raise ValueError(f"the events have no polarity, but the sensor is {list(sensor)}")
+        units += (recording.p > 0) * size
+    return units, size * extents[2]

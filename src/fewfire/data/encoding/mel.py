@@ -1,0 +1,61 @@
+"""Turns audio into log-mel bands."""
+
+import functools
+from fractions import Fraction
+
+import numpy as np
+
+from fewfire.data._settings import MAX_STEPS, Settings
+from fewfire.data.formats.audio import check_size
+
+_BLOCK = 4096  # Frames transformed at a time, which bounds memory.
+
+
+def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
+    """`[T, bands]` levels in dB. Frame t is the window that ends with step t, so it never looks ahead."""
+    from scipy.fft import rfft
+
+    window, size, filters = analysis_of(settings)
+    hop, width = round(settings.dt * settings.sample_rate), len(window)
+    check_size(len(wave) * settings.sample_rate // rate)
+    if rate != settings.sample_rate:
+        from scipy.signal import resample_poly
+
+        ratio = Fraction(settings.sample_rate, rate).limit_denominator(2**15)
+        wave = resample_poly(wave, ratio.numerator, ratio.denominator)
+    if settings.normalize and (peak := np.abs(wave).max()) > 0:
+        wave = wave / peak
+    steps = max(round(len(wave) / hop), 1)
+    if steps > MAX_STEPS:
+        raise ValueError(f"makes {steps:,} steps, and the limit is {MAX_STEPS:,}; cut it or raise dt")
+    hop = min(hop, len(wave) + width)  # Any longer step ends in the same silence, and only costs memory.
+    padded = np.concatenate([np.zeros(width, np.float32), wave, np.zeros(hop, np.float32)], dtype=np.float32)
+    frames = np.lib.stride_tricks.sliding_window_view(padded, width)[hop::hop][:steps]
+    power = np.empty((steps, settings.bands), np.float32)
+    for start in range(0, steps, _BLOCK):
+        spectrum = rfft(frames[start : start + _BLOCK] * window, size)
+        power[start : start + _BLOCK] = (spectrum.real**2 + spectrum.imag**2) @ filters
+    return 10 * np.log10(power + np.float32(10 ** (settings.floor / 10)))
+
+
+def analysis_of(settings: Settings) -> tuple[np.ndarray, int, np.ndarray]:
+    width = round(settings.window * settings.sample_rate)
+    return _analysis(width, settings.sample_rate, settings.bands, settings.low, settings.high)
+
+
+@functools.lru_cache(maxsize=8)
+def _analysis(
+    width: int, rate: int, bands: int, low: float, high: float
+) -> tuple[np.ndarray, int, np.ndarray]:
+    """A Hann window scaled so that a full-scale sine peaks at 1, the FFT's size, and triangular filters."""
+    window = np.hanning(width + 1)[:-1]
+    size = 1 << (width - 1).bit_length()
+    edges = 700 * np.expm1(np.linspace(np.log1p(low / 700), np.log1p(high / 700), bands + 2))
+    frequencies = np.fft.rfftfreq(size, 1 / rate)
+    filters = np.stack([np.interp(frequencies, edges[b : b + 3], [0, 1, 0]) for b in range(bands)], axis=1)
+    if not filters.any(axis=0).all():
+        raise ValueError(
+            f"bands = {bands} from {low:g} to {high:g} Hz are too narrow for window = {width / rate:g} s; "
+            "lengthen the window, or use fewer bands"
+        )
+    return (2 * window / window.sum()).astype(np.float32), size, filters.astype(np.float32)

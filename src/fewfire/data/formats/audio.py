@@ -1,0 +1,101 @@
+"""Reads audio files."""
+
+import itertools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_NATIVE = "wav wave flac ogg oga opus mp3 aif aiff aifc au snd caf w64 rf64 sph"
+_THROUGH_FFMPEG = "m4a aac mp4 webm wma amr 3gp mka"
+SUFFIXES = frozenset(f".{name}" for name in f"{_NATIVE} {_THROUGH_FFMPEG}".split())
+_FFMPEG_MAGIC = (b"\x1a\x45\xdf\xa3", b"\x30\x26\xb2\x75", b"#!AMR")  # Matroska, Windows Media, AMR
+MAX_SAMPLES = 2**29  # Of all channels together: 90 minutes of stereo at 48 kHz.
+
+
+def read_audio(path: Path) -> tuple[np.ndarray, int]:
+    """Mono float32 samples, where 1 is full scale, and their rate."""
+    import soundfile
+
+    with open(path, "rb") as file:
+        head = file.read(4096)
+    if not head:
+        raise ValueError("is empty")
+    try:
+        if head[4:8] == b"ftyp" or head.startswith(_FFMPEG_MAGIC) or path.suffix.lower() == ".aac":
+            channels, rate = _read_with_ffmpeg(path)
+        else:
+            with soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path) as sound:
+                channels, rate = _read_all(sound), sound.samplerate
+                _check_complete(sound, len(channels), head)
+    except soundfile.LibsndfileError as error:
+        raise ValueError(f"is truncated, damaged or not audio: {error.error_string}") from None
+    except TypeError:  # soundfile asks for the rate of a .raw file.
+        raise ValueError("has no header that describes its audio; convert it to WAV") from None
+    if len(channels) == 0:
+        raise ValueError("holds no audio")
+    if not 100 <= rate <= 3_072_000:
+        raise ValueError(f"has a sample rate of {rate} Hz, which is not that of audio")
+    if not (np.abs(channels) <= 2**32).all():
+        raise ValueError("holds audio samples that are not finite, or far beyond full scale")
+    return channels.mean(axis=1), rate
+
+
+def _read_all(sound: Any) -> np.ndarray:
+    if sound.frames < 2**62:  # The length of a stream may be unknown.
+        check_size(sound.frames * sound.channels)
+    blocks: list[np.ndarray] = []
+    while not blocks or len(blocks[-1]) == 2**16:
+        blocks.append(sound.read(2**16, dtype="float32", always_2d=True))
+        check_size(len(blocks) * blocks[0].size)
+    return np.concatenate(blocks)
+
+
+def check_size(samples: int) -> None:
+    if samples > MAX_SAMPLES:
+        raise ValueError(f"holds more audio samples than the limit of {MAX_SAMPLES:,}; cut it into clips")
+
+
+def _check_complete(sound: Any, frames: int, head: bytes) -> None:
+    """libsndfile reads what is left of a truncated file, and complains only in its log."""
+    sizes = re.findall(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)", sound.extra_info)
+    counted = re.search(rb"sample_count -i (\d+)", head) if sound.format == "NIST" else None
+    if (
+        # A recorder that streams writes a huge length.
+        any(int(found) < int(promised) < 0x7FFF_0000 for promised, found in sizes)
+        or "lacks an end-of-stream" in sound.extra_info
+        or (counted and frames < int(counted[1]))
+        or (frames < sound.frames < 2**62 and (sound.format != "MP3" or re.search(b"Xing|Info", head)))
+    ):
+        raise ValueError(f"is truncated: it ends after {frames / sound.samplerate:.3g} s")
+
+
+def _read_with_ffmpeg(path: Path) -> tuple[np.ndarray, int]:
+    try:
+        import av
+    except ImportError:
+        raise ImportError(f"{path} needs a decoder: pip install 'fewfire[audio]'") from None
+    blocks, count = [np.empty(0, np.float32)], 0
+    try:
+        # Without protocols, a playlist in disguise cannot make FFmpeg open anything else.
+        with (
+            open(path, "rb") as file,
+            av.open(file, "r", options={"protocol_whitelist": "none"}) as container,
+        ):
+            if not container.streams.audio:
+                raise ValueError("holds no audio")
+            stream = container.streams.audio[0]
+            convert, rate = av.AudioResampler("flt", rate=stream.rate or None), stream.rate
+            for frame in itertools.chain(container.decode(stream), [None]):
+                for part in convert.resample(frame):
+                    blocks.append(part.to_ndarray().reshape(part.samples, -1).mean(axis=1))
+                    check_size(count := count + part.samples)
+            # The duration of a bare stream is only an estimate, and a film's is that of its longest stream.
+            exact = container.format.name not in ("aac", "amr") and len(container.streams) == 1
+            if exact and rate and count / rate < 0.98 * (container.duration or 0) / av.time_base - 0.15:
+                raise ValueError(f"is truncated: it ends after {count / rate:.3g} s")
+    except av.FFmpegError as error:
+        raise ValueError(f"is truncated, damaged or not audio: {error.strerror}") from None
+    return np.concatenate(blocks)[:, None], rate

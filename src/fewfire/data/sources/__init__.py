@@ -1,0 +1,1 @@
+"""Lists a data set's recordings, with their classes, groups and splits. Nothing here encodes them."""
