@@ -1,12 +1,11 @@
 """The accelerator's speed-ups from simulated cycles, and its size from synthesis.
 
-    python benchmarks/hardware.py speedups    # needs Verilator
-    python benchmarks/hardware.py cells       # needs Yosys
+    python -m benchmarks hardware speedups    # needs Verilator
+    python -m benchmarks hardware cells       # needs Yosys
 
 Cycles and cells do not depend on the machine that runs this. It fails if a target is missed.
 """
 
-import argparse
 import itertools
 import json
 import subprocess
@@ -38,10 +37,11 @@ def simulate(workloads, memory):
     return costs, worst
 
 
-def speedups():
-    print("| Lists | Size | Latency | Stalls | Dense cycles | 50% | 80% | 90% | 90% by product | Model |")
-    print("|---" * 10 + "|")
-    missed = False
+def speedups(output):
+    add = output.table(
+        {"Lists": "", "Size": "", "Latency": "", "Stalls": ".0%", "Dense cycles": ","}
+        | {"50%": ".2f", "80%": ".2f", "90%": ".2f", "90% by product": ".2f", "Model": ".2%"}
+    )
     for recurrent, size in itertools.product((False, True), (64, 128, 256)):
         inputs = 0 if recurrent else size
         workloads = [
@@ -50,22 +50,15 @@ def speedups():
         for memory in MEMORIES[: 2 + recurrent]:
             (dense, *sparse), error = simulate([workloads[0].dense(), *workloads], memory)
             ratios = [dense.cycles / cost.cycles for cost in sparse]
-            row = (
-                "recurrent" if recurrent else "known",
-                size,
-                memory.latency,
-                f"{memory.stall:.0%}",
-                f"{dense.cycles:,}",
-                *(f"{ratio:.2f}" for ratio in ratios),
-                ", ".join(f"{getattr(dense, name) / getattr(sparse[-1], name):.2f}" for name in PRODUCTS),
-                f"{error:.2%}",
-            )
-            print("|", " | ".join(map(str, row)), "|", flush=True)
-            missed |= error > 0.03 or (size == 256 and any(np.less(ratios, TARGETS_AT_256)))
-    return missed
+            by_product = [getattr(dense, name) / getattr(sparse[-1], name) for name in PRODUCTS]
+            lists = "recurrent" if recurrent else "known"
+            add(lists, size, memory.latency, memory.stall, dense.cycles, *ratios, by_product, error)
+            output.target(f"the cycle model within 3% at {size}, {memory}", error <= 0.03)
+            if size == 256:
+                output.target(f"the speed-ups with {memory}", not any(np.less(ratios, TARGETS_AT_256)))
 
 
-def cells():
+def cells(output):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "core.v").write_text(hardware.to_verilog())
         script = "read_verilog core.v; synth_xilinx -flatten -noiopad -top fewfire_core; check -assert; "
@@ -73,15 +66,18 @@ def cells():
         subprocess.run(["yosys", "-q", "-q", "-p", script], cwd=folder, check=True)
         report = json.loads(Path(folder, "cells.json").read_text())
     print(report["creator"], hardware.Config(), sep="\n")
+    add = output.table({"Cell": "", "Count": ","})
     for cell, count in report["design"]["num_cells_by_type"].items():
-        print(f"{cell:10}{count:8,}")
-    print(f"{'all':10}{report['design']['num_cells']:8,}")
+        add(cell, count)
+    add("all", report["design"]["num_cells"])
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("figure", choices=["speedups", "cells"])
-    if {"speedups": speedups, "cells": cells}[parser.parse_args().figure]():
-        sys.exit("a target was missed")
+FIGURES = {"speedups": speedups, "cells": cells}
+
+
+def add_arguments(parser):
+    parser.add_argument("figure", choices=FIGURES)
+
+
+def run(args, output):
+    FIGURES[args.figure](output)

@@ -1,15 +1,14 @@
 """Six spoken words, then two more, twice: iCaRL beside plain fine-tuning and joint training.
 
-    python benchmarks/incremental.py --data DIR
+    python -m benchmarks incremental --data DIR
 
 DIR holds speech_commands. Each accuracy is on the test clips of all words so far.
 """
 
 import statistics
 
-from accuracy import finished, header, keyword_run, operations, parser_with_folders, recurrent_layer, row
-
 import fewfire as ff
+from benchmarks.accuracy import add_folders, finished, keyword_run, operations, recurrent_layer
 from fewfire.training import Run, load_run, teach
 from fewfire.training._icarl import grown
 from fewfire.training._results import count_operations
@@ -48,9 +47,12 @@ def fine_tuning(run):
         )
 
 
-def main():
-    arguments = parser_with_folders(__doc__).parse_args()
-    header("Method", "Cell", "6 words", "8 words", "10 words", "Operations")
+add_arguments = add_folders
+
+
+def run(arguments, output):
+    shares = dict.fromkeys(["6 words", "8 words", "10 words"], ".1%")
+    add = output.table({"Method": "", "Cell": "", **shares, "Operations": ",.0f"})
     for cell, threshold in CELLS.items():
         first, eight = (finished(arguments, "speech-commands", cell=cell, classes=WORDS[:n]) for n in (6, 8))
         joint = (eight, keyword_run(arguments, cell, threshold))
@@ -67,9 +69,4 @@ def main():
             count = statistics.mean(
                 operations(layer, "forward") + operations(layer, "backward") for layer in layers
             )
-            shown = (f"{score:.1%}" for score in (first.metrics["test_accuracy"], *scores))
-            row(name, f"`{cell}`", *shown, f"{count:,.0f}")
-
-
-if __name__ == "__main__":
-    main()
+            add(name, cell, first.metrics["test_accuracy"], *scores, count)

@@ -1,25 +1,20 @@
 """Times reading each data set and making its batches, beside a training step on the same batches.
 
-Run with `python benchmarks/loading.py FOLDER`, where FOLDER holds nmnist, fsdd and speech_commands.
+python -m benchmarks loading FOLDER      # FOLDER holds nmnist, fsdd and speech_commands
 """
 
-import statistics
-import sys
 import time
 
 import torch
 
 import fewfire as ff
+from fewfire.bench.timing import Spread, clock, in_turn
 
 BATCH, REPEATS = 64, 20
+SOURCES = ("digits", "nmnist", "fsdd", "speech-commands")
 
 
-def summary(seconds: list[float]) -> str:
-    low, median, high = (1e3 * value for value in statistics.quantiles(seconds))
-    return f"{median:.1f} ({low:.1f}-{high:.1f})"
-
-
-def measure(source: str, folder: str) -> str:
+def measure(source, folder):
     start = time.perf_counter()
     data = ff.data.load(source, folder)
     reading = time.perf_counter() - start
@@ -32,30 +27,43 @@ def measure(source: str, folder: str) -> str:
         )
     model = ff.nn.Sequential(*hidden, ff.nn.Readout(width, len(data.classes)))
     optimizer = torch.optim.AdamW(model.parameters())
-    times: list[list[float]] = [[], [], []]
-    for repeat in range(REPEATS + 1):
-        indices = torch.randperm(len(data.train))[:BATCH]
-        marks = [time.perf_counter()]
-        data.train.batch(indices)
-        marks.append(time.perf_counter())
-        x, lengths, labels = data.train.augmented(0, repeat).batch(indices)
-        marks.append(time.perf_counter())
+    augmented = data.train.augmented(0, 0)
+
+    def draw():
+        return torch.randperm(len(data.train))[:BATCH]
+
+    def batching(samples):
+        indices = draw()
+        return clock(lambda: samples.batch(indices))
+
+    def train(x, lengths, labels):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(x, lengths=lengths)[0], labels).backward()
         optimizer.step()
-        marks.append(time.perf_counter())
-        for column, before, after in zip(times, marks, marks[1:], strict=False):
-            column.append(after - before)
+
+    def training():
+        batch = augmented.batch(draw())
+        return clock(lambda: train(*batch))
+
+    stages = {
+        "plain": lambda: batching(data.train),
+        "augmented": lambda: batching(augmented),
+        "step": training,
+    }
+    in_turn(stages, 1)  # The first round compiles.
     recordings = len(data.train) + len(data.validation) + len(data.test)
-    timed = " | ".join(summary(column[1:]) for column in times)  # The first round compiles.
-    return f"| {source} | {recordings:,} | {reading:.1f} | {timed} |"
+    return recordings, reading, *map(Spread.of_quartiles, in_turn(stages, REPEATS).values())
 
 
-if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
+def add_arguments(parser):
+    parser.add_argument("folder")
+    parser.add_argument("--sources", nargs="+", choices=SOURCES, default=SOURCES)
+
+
+def run(args, output):
     torch.manual_seed(0)
     print(f"{torch.get_num_threads()} threads, batch {BATCH}; median ms (quartiles) of {REPEATS} batches")
-    print("| Source | Recordings | Read, s | Batch | Augmented batch | Training step |\n" + "|---" * 6 + "|")
-    for name in "digits", "nmnist", "fsdd", "speech-commands":
-        print(measure(name, sys.argv[1]))
+    times = dict.fromkeys(["Read, s", "Batch", "Augmented batch", "Training step"], ".1f")
+    add = output.table({"Source": "", "Recordings": ",", **times})
+    for source in args.sources:
+        add(source, *measure(source, args.folder))

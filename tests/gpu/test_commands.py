@@ -1,4 +1,4 @@
-"""The two scripts, each in a process of its own: Triton compiles or interprets, but not both in one."""
+"""The two benchmarks, each in a process of its own: Triton compiles or interprets, but not both in one."""
 
 import json
 import os
@@ -10,22 +10,22 @@ import pytest
 
 from tests.nn.cases import BY_NAME
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+ROOT = Path(__file__).parents[2]
 LAYERS = [name for name in BY_NAME if "stack" not in name]  # The stacks add no cell.
-# Runs a script as if only torch, NumPy and Triton were installed.
+# Runs a benchmark as if only torch, NumPy and Triton were installed.
 BARE = """
 import runpy, sys
 sys.modules.update(dict.fromkeys("numba llvmlite scipy sklearn platformdirs jax pytest hypothesis".split()))
-sys.argv.pop(0)
-runpy.run_path(sys.argv[0], run_name="__main__")
+runpy.run_module("benchmarks", run_name="__main__")
 """
 
 
-def run(script, *arguments):
-    command = [sys.executable, "-c", BARE, BENCHMARKS / script, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+def run(folder, *arguments):
+    command = [sys.executable, "-c", BARE, *arguments, "--out", folder / "out.json"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stdout
+    return json.loads((folder / "out.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -36,8 +36,8 @@ def run(script, *arguments):
     ],
     ids=["every cell", "full size"],
 )
-def test_kernels_compile_for_sm_80_and_sm_90_without_spills(cases, options):
-    kernels = json.loads(run("gpu_compile.py", "--json", *cases, *options))
+def test_kernels_compile_for_sm_80_and_sm_90_without_spills(tmp_path, cases, options):
+    (kernels,) = run(tmp_path, "gpu-compile", *cases, *options)["tables"]
     loops = [kernel for kernel in kernels if kernel["kernel"].endswith("_loop")]
     assert len(loops) > 2 * len(cases) and {kernel["arch"] for kernel in loops} == {80, 90}
     assert not [kernel for kernel in kernels if kernel["spilled_bytes"] or kernel["incoherent_loads"]]
@@ -49,8 +49,7 @@ def test_kernels_compile_for_sm_80_and_sm_90_without_spills(cases, options):
 
 
 def test_the_command_for_a_gpu_runs_and_skips_absent_peers(tmp_path):
-    run("gpu.py", "lif-recurrent", "--rehearse", "--only", "check", "time", "tune", "--out", tmp_path / "out")
-    results = json.loads((tmp_path / "out").read_text())
+    results = run(tmp_path, "gpu", "lif-recurrent", "--rehearse", "--only", "check", "time", "tune")
     (times,), (tuning,) = results["times"].values(), results["tuning"].values()
     assert results["failures"] == {} and len(tuning) == 3
     assert list(times["ms"]) == ["fewfire", "PyTorch loop", "cuDNN LSTM"]

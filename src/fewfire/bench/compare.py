@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewfire import Events, profile
 from fewfire.bench import dense
 from fewfire.bench.timing import Timing, measure
 from fewfire.bench.workloads import Workload, training_step
-from fewfire.events import Events
-from fewfire.nn.profiling import profile
 
 
 class Activity(NamedTuple):

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewfire import nn
-from fewfire.events import Events
+from fewfire import Events, nn
 from fewfire.surrogate import Boxcar, Cutoff, SuperSpike, Surrogate
 
 CLASSES = 20

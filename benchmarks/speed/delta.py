@@ -3,9 +3,9 @@
 import itertools
 
 import torch
-from speed_epochs import trained
 
 import fewfire as ff
+from benchmarks.speed.epochs import trained
 from fewfire.bench.timing import measure
 
 KINDS = {"LSTM": (ff.nn.DeltaLSTM, torch.nn.LSTM), "GRU": (ff.nn.DeltaGRU, torch.nn.GRU)}
@@ -42,13 +42,12 @@ def training_row(name, ours, theirs, x):
         return lambda: (layer.zero_grad(), layer(x)[0].backward(gradient))
 
     timings = measure({"fewfire": step(ours), "torch": step(theirs)})
-    times = {label: timing._asdict() for label, timing in timings.items()}
     return {
         "name": name,
         "steps": len(x),
         "batch": x.shape[1],
         "sparsity": counts(ours, x).sparsity,
-        "ms": times,
+        "ms": timings,
     }
 
 
@@ -86,7 +85,4 @@ def streaming_rows():
     for kind, (delta, dense) in KINDS.items():
         for sizes in [(16, 128), (256, 256)]:
             timings = measure({"fewfire": stream(delta(*sizes)), "torch": stream(dense(*sizes))})
-            yield {
-                "name": f"{kind} {sizes[0]}-{sizes[1]}",
-                "ms": {k: t._asdict() for k, t in timings.items()},
-            }
+            yield {"name": f"{kind} {sizes[0]}-{sizes[1]}", "ms": timings}

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 import torch
-from speed_peers import run_snntorch, to_snntorch
 
 import fewfire as ff
+from benchmarks.speed.peers import run_snntorch, to_snntorch
 from fewfire.bench.compare import activity
 from fewfire.bench.timing import measure
 from fewfire.training._trainer import Trainer, run_epoch
@@ -66,12 +66,11 @@ def epoch_row(name):
     batch = samples.batch(range(0, len(samples), len(samples) // 64))
     seen = activity(run.model.eval(), lambda: run.model(batch.x, lengths=batch.lengths))
     widths = "-".join(map(str, (run.recipe.data.inputs, *run.recipe.model.hidden)))
-    times = {label: timing._asdict() for label, timing in timings.items()}
     return {
         "name": f"{name}, {widths}",
         "firing": seen.firing,
         "listed": seen.listed,
-        "ms": times,
+        "ms": timings,
         "epoch": losses,
     }
 

@@ -1,39 +1,36 @@
-"""Times a forward and backward pass of fewfire beside its peers, and writes benchmarks/speed.json.
+"""Times a forward and backward pass of fewfire beside its peers, and writes benchmarks/results/speed.json.
 
     pip install ".[benchmarks]" && pip install --no-deps spikingjelly loguru
-    python benchmarks/speed.py [GROUP...]     # measures these groups again; all by default
-    python benchmarks/speed.py --second spiking delta    # on another processor, to compare
-    python benchmarks/speed_report.py         # rewrites the tables and plots of docs/speed.md
+    python -m benchmarks speed [GROUP...]     # measures these groups again; all by default
+    python -m benchmarks speed --second spiking delta    # on another processor, to compare
+    python -m benchmarks speed-report         # rewrites the tables and plots of docs/speed.md
 
 Run it on an otherwise idle machine.
 """
 
-import argparse
 import dataclasses
 import importlib.metadata
 import json
-import os
-import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import torch
-from speed_delta import delta_rows, streaming_rows
-from speed_epochs import epoch_rows
-from speed_kernels import ceiling_step, task_shares
-from speed_peers import PEERS
 
 import fewfire as ff
+from benchmarks import ROOT
+from benchmarks.networks import ADAPTIVE, LARGE, NMNIST, NMNIST_CUTOFF, SINGLE, SMALL
+from benchmarks.output import plain
+from benchmarks.revision.steps import first_pass
+from benchmarks.revision.workers import worker
+from benchmarks.speed import RESULTS
+from benchmarks.speed.delta import delta_rows, streaming_rows
+from benchmarks.speed.epochs import epoch_rows
+from benchmarks.speed.kernels import ceiling_step, task_shares
+from benchmarks.speed.peers import PEERS
 from fewfire.bench.compare import activity
 from fewfire.bench.timing import machine, measure
 from fewfire.bench.workloads import Workload, training_step
 
-RESULTS = Path(__file__).with_name("speed.json")
-SMALL, LARGE = Workload((700, 256, 256)), Workload((700, 512, 512))
-NMNIST = Workload((2312, 978, 978, 976), steps=100, batch=48, input_rate=0.01, recurrent=False)
-SINGLE = dataclasses.replace(SMALL, batch=1)
-ADAPTIVE = Workload((140, 360, 360), input_rate=0.15, rate=0.05, adaptive=True)
 NETWORKS = [SMALL, LARGE, NMNIST, SINGLE, ADAPTIVE]
 
 
@@ -52,7 +49,7 @@ def spiking_row(workload, peers, rounds=3, explain=False):
     timings = measure({name: step for name, step in steps.items() if step}, rounds, seconds=0.25)
     if explain:
         row |= {"ceiling": additions / timings.pop("ceiling").median * 1e3, "kernels": task_shares(step)}
-    return row | {"ms": {name: timing._asdict() for name, timing in timings.items()}}
+    return row | {"ms": timings}
 
 
 def scaling_rows():
@@ -74,7 +71,7 @@ def scaling_rows():
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             steps[name]()
-        yield {"name": name, "ms": {"fewfire": timing._asdict()}, "saved_bytes": sum(saved.values())}
+        yield {"name": name, "ms": {"fewfire": timing}, "saved_bytes": sum(saved.values())}
 
     def on_threads(count, step):
         return lambda: (torch.set_num_threads(count), step())
@@ -84,24 +81,14 @@ def scaling_rows():
         timings = measure(
             {"one thread": on_threads(1, step), "all threads": on_threads(threads, step)}, rounds=15
         )
-        yield {"name": name, "ms": {label: timing._asdict() for label, timing in timings.items()}}
+        yield {"name": name, "ms": timings}
 
 
 def start_rows():
-    script = """
-import time, torch, fewfire as ff
-model = ff.nn.Sequential(*(ff.nn.LIF(n, 256, recurrent=True) for n in (700, 256)), ff.nn.Readout(256, 20))
-x = ff.Events.from_dense(torch.rand(250, 64, 700) < 0.045)
-start = time.perf_counter()
-model(x)[0].sum().backward()
-print(time.perf_counter() - start)
-"""
     with tempfile.TemporaryDirectory() as cache:
         for name in ("empty cache", "warm cache"):
-            output = subprocess.check_output(
-                [sys.executable, "-c", script], env=os.environ | {"FEWFIRE_CACHE": cache}
-            )
-            yield {"name": name, "seconds": float(output)}
+            with worker(ROOT / "src", FEWFIRE_CACHE=cache) as fresh:
+                yield {"name": name, "seconds": fresh.submit(first_pass).result() / 1e3}
 
 
 def sweep(workloads, **changes):
@@ -114,7 +101,7 @@ def sweep(workloads, **changes):
 GROUPS = {
     "spiking": lambda: (
         spiking_row(workload, PEERS, rounds=7, explain=True)
-        for workload in [*NETWORKS[:3], dataclasses.replace(NMNIST, surrogate="cutoff"), *NETWORKS[3:]]
+        for workload in [*NETWORKS[:3], NMNIST_CUTOFF, *NETWORKS[3:]]
     ),
     "busy": lambda: sweep(NETWORKS, rate=0.5),
     "uncut": lambda: sweep(NETWORKS, surrogate="uncut"),
@@ -131,30 +118,26 @@ GROUPS = {
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def add_arguments(parser):
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
     parser.add_argument("--second", action="store_true", help="keep the results as the second processor's")
-    arguments = parser.parse_args()
-    groups, section = arguments.groups or GROUPS, "second" if arguments.second else "groups"
+
+
+def run(args, output):
+    groups, section = args.groups or GROUPS, "second" if args.second else "groups"
     if unknown := set(groups) - GROUPS.keys():
-        parser.error(f"no such group: {unknown.pop()}")
+        sys.exit(f"no such group: {unknown.pop()}")
     versions = {
         name: importlib.metadata.version(name) for name in ("numba", "jax", "snntorch", "spikingjelly")
     }
     for group in groups:
         rows = []
-        for row in GROUPS[group]():
+        for row in map(plain, GROUPS[group]()):
             rows.append(row)
             times = {name: round(ms["median"], 3) for name, ms in row.get("ms", {}).items()}
             print(group, row["name"], times or row, flush=True)
+        output.data["tables"].append(rows)
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"version": 1, "groups": {}}
         rounded = json.loads(json.dumps(rows), parse_float=lambda text: float(f"{float(text):.4g}"))
         results.setdefault(section, {})[group] = {"machine": machine() | versions, "rows": rounded}
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,14 +1,14 @@
 """What the benchmarks of several processes share: one core for each rank, and interleaved timings."""
 
+import functools
 import itertools
 import os
-import statistics
-import time
 
 import torch
 import torch.distributed as dist
 
 import fewfire as ff
+from fewfire.bench.timing import clock, in_turn
 
 SURROGATE = ff.surrogate.Cutoff(ff.surrogate.SuperSpike(), below=0.1)
 RATE = 0.02
@@ -37,22 +37,12 @@ def network(widths, x, recurrent=False):
 
 
 def interleaved(runs, repeats):
-    """The seconds of each run, on rank 0, in turns after one warm-up. A run of None is this rank's rest."""
-    seconds = {name: [] for name in runs}
-    for _ in range(repeats + 1):
-        for name, run in runs.items():
-            dist.barrier()
-            began = time.perf_counter()
-            if run is not None:
-                run()
-            dist.barrier()
-            seconds[name].append(time.perf_counter() - began)
-    return {name: each[1:] for name, each in seconds.items()}
+    """The milliseconds of each run, in turns after one warm-up. A run of None is this rank's rest."""
 
+    def together(run):
+        dist.barrier()
+        return clock(lambda: (run and run(), dist.barrier()))
 
-def spread(values, unit=""):
-    return f"{statistics.median(values):.2f}{unit} ({min(values):.2f}-{max(values):.2f})"
-
-
-def ratios(above, below):
-    return [a / b for a, b in zip(above, below, strict=True)]
+    contenders = {name: functools.partial(together, run) for name, run in runs.items()}
+    in_turn(contenders, 1)
+    return in_turn(contenders, repeats)

@@ -1,17 +1,17 @@
 """Samples a second at batch 1: two stages on a core each, against one process on one core.
 
-python benchmarks/pipeline_speed.py
+python -m benchmarks pipeline-speed
 """
 
-import argparse
 import copy
 
-import _ranks
 import torch
 import torch.distributed as dist
 from torch.nn.functional import cross_entropy
 
 import fewfire as ff
+from benchmarks.distributed import ranks
+from fewfire.bench.timing import Spread
 
 # So small that the layers go on firing at the same rate in every variant.
 LR, MOMENTUM = 1e-9, 0.9
@@ -26,10 +26,10 @@ def both(parameters, delay):
 
 
 def measure(args):
-    _ranks.take_one_core()
+    ranks.take_one_core()
     torch.manual_seed(0)
-    samples = [(_ranks.spikes(args.steps, 1, 700), torch.randint(20, (1,))) for _ in range(args.samples)]
-    model = _ranks.network([700, *[args.units] * args.layers], samples[0][0], args.recurrent)
+    samples = [(ranks.spikes(args.steps, 1, 700), torch.randint(20, (1,))) for _ in range(args.samples)]
+    model = ranks.network([700, *[args.units] * args.layers], samples[0][0], args.recurrent)
     stages = ff.distributed.balance(model, samples[0][0], 2)
     optimizer = sgd(model.parameters())
 
@@ -44,12 +44,12 @@ def measure(args):
             copy.deepcopy(model), stages, cross_entropy, make_optimizer, **options
         )
 
-        def run():
+        def epoch():
             for x, label in samples:
                 pipeline.step(x, label)
             pipeline.drain()
 
-        return run
+        return epoch
 
     runs = {
         "one process": alone if dist.get_rank() == 0 else None,
@@ -59,21 +59,19 @@ def measure(args):
         "fill and drain, 1 sample an update": pipelined(sgd, accumulate=1),
         "fill and drain, 4 samples an update": pipelined(sgd, accumulate=4),
     }
-    return stages, _ranks.interleaved(runs, args.repeats)
+    return stages, ranks.interleaved(runs, args.repeats)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_arguments(parser):
     for name, default in [("steps", 1000), ("units", 512), ("layers", 8), ("samples", 32), ("repeats", 7)]:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--recurrent", action="store_true")
-    args = parser.parse_args()
-    stages, seconds = ff.distributed.launch(measure, 2, args)[0]
-    print(f"{vars(args)}, {_ranks.RATE:.0%} firing, stages {stages}; median (range)")
-    for name, each in seconds.items():
-        rate = _ranks.spread([args.samples / s for s in each], "/s")
-        print(f"{name:38} {rate:28} {_ranks.spread(_ranks.ratios(seconds['one process'], each), 'x')}")
 
 
-if __name__ == "__main__":
-    main()
+def run(args, output):
+    stages, times = ff.distributed.launch(measure, 2, args)[0]
+    print(f"{vars(args)}, {ranks.RATE:.0%} firing, stages {stages}; median (range)")
+    add = output.table({"Method": "", "Samples a second": ".1f", "Gain": ".2f"})
+    for name, each in times.items():
+        rate = Spread.of([1e3 * args.samples / ms for ms in each])
+        add(name, rate, Spread.of_ratios(times["one process"], each))

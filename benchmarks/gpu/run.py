@@ -1,43 +1,39 @@
 """Checks the triton backend on a GPU, then times it beside its peers.
 
-    python benchmarks/gpu.py [CASE ...] [--only check|time|tune] [--jobs N] [--tf32] [--out results.json]
+    python -m benchmarks gpu [CASE ...] [--only check|time|tune] [--jobs N] [--tf32] [--out results.json]
 
 It needs torch, NumPy, Triton and this checkout. A peer that is absent or fails is skipped and named. It exits
 with 1 if a check fails. `--rehearse` runs the same code at toy sizes on the CPU, and measures nothing.
 """
 
-import argparse
 import copy
-import json
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
-from pathlib import Path
 from unittest import mock
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT / "src"), str(ROOT), str(ROOT / "benchmarks")]
 os.environ["TRITON_INTERPRET"] = str(int("--rehearse" in sys.argv))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the memory.
 
-import speed_peers  # noqa: E402
-import torch  # noqa: E402
-import triton  # noqa: E402
+import torch
+import triton
 
-import fewfire as ff  # noqa: E402
-from fewfire.bench.timing import measure  # noqa: E402
-from fewfire.bench.workloads import CLASSES, Workload, training_step  # noqa: E402
-from fewfire.engine.gpu import tuning  # noqa: E402
-from tests.nn.cases import BY_NAME  # noqa: E402
-from tests.nn.trial import Trial, assert_close  # noqa: E402
+import fewfire as ff
+from benchmarks.networks import LARGE, SMALL
+from benchmarks.speed import peers as cpu_peers
+from fewfire.bench.timing import measure
+from fewfire.bench.workloads import CLASSES, Workload, training_step
+from fewfire.engine.gpu import tuning
+from tests.nn.cases import BY_NAME
+from tests.nn.trial import Trial, assert_close
 
 TARGET = 3.0
 # (steps, batch, inputs, units): part of a warp; several warps and more programs than a GPU runs at once; two
 # tiles or five segments.
 SHAPES = [(14, 4, 11, 17), (8, 150, 65, 130), (5, 3, 70, 528)]
-WORKLOADS = [Workload((700, 256, 256)), Workload((700, 512, 512))]
+WORKLOADS = [SMALL, LARGE]
 SETTINGS = {
     "MAX_TILE": [256, 1024],
     "NEURONS_PER_THREAD": [2, 4],
@@ -76,10 +72,10 @@ def check_repeatable(workload, device, repeats):
         assert_close(results, first := first or results, tolerance=0)
 
 
-def attempt(run, device):
+def attempt(check, device):
     """What went wrong, if anything."""
     try:
-        run(device)
+        check(device)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
 
@@ -139,7 +135,7 @@ def jax_scan(workload, model, x, labels):
     if x.is_cuda and jax.default_backend() != "gpu":
         raise RuntimeError("this JAX sees no GPU")
     jax.config.update("jax_default_matmul_precision", torch.get_float32_matmul_precision())
-    return speed_peers.jax_scan(workload, model.cpu(), x.cpu(), labels.cpu())
+    return cpu_peers.jax_scan(workload, model.cpu(), x.cpu(), labels.cpu())
 
 
 def lstm(workload, _, x, labels):
@@ -153,10 +149,10 @@ def lstm(workload, _, x, labels):
 
 
 PEERS = {
-    "PyTorch loop": speed_peers.torch_loop,
-    "PyTorch loop, CUDA graph": partial(graphed, speed_peers.torch_loop),
-    "torch.compile": speed_peers.torch_compile,
-    "torch.compile, CUDA graph": partial(graphed, speed_peers.torch_compile),
+    "PyTorch loop": cpu_peers.torch_loop,
+    "PyTorch loop, CUDA graph": partial(graphed, cpu_peers.torch_loop),
+    "torch.compile": cpu_peers.torch_compile,
+    "torch.compile, CUDA graph": partial(graphed, cpu_peers.torch_compile),
     "JAX scan": jax_scan,
     "cuDNN LSTM": lstm,
 }
@@ -193,7 +189,7 @@ def time_workload(workload, peers, device):
     if fastest := min(times.keys() - {"fewfire"}, key=times.get, default=None):
         ratio = times[fastest].median / times["fewfire"].median
         print(f"  {ratio:.2f}x the fastest peer, {fastest}; the target is {TARGET:g}x")
-    return {"activity": activity, "ms": {name: t._asdict() for name, t in times.items()}, "skipped": skipped}
+    return {"activity": activity, "ms": times, "skipped": skipped}
 
 
 def tune(workload, settings, device):
@@ -205,22 +201,22 @@ def tune(workload, settings, device):
             with products(value) if name == "DENSE_SHARE" else mock.patch.object(tuning, name, value):
                 times |= timed({f"{name} = {value}": step}, device)
     print(f"\n{workload}", *(f"  {name:28} {timing}" for name, timing in times.items()), sep="\n")
-    return {name: timing._asdict() for name, timing in times.items()}
+    return times
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_arguments(parser):
     parser.add_argument("cases", nargs="*", metavar="CASE", help="check only these rows of tests/nn/cases.py")
     parser.add_argument("--only", nargs="+", choices=["check", "time", "tune"], default=["check", "time"])
     parser.add_argument("--tf32", action="store_true", help="time everyone's dense products in TF32")
     parser.add_argument("--jobs", type=int, default=1, help="processes that check, each with a CUDA context")
-    parser.add_argument("--out", type=Path, help="also write the results here, as JSON")
     parser.add_argument("--rehearse", action="store_true")
-    args = parser.parse_args()
+
+
+def run(args, output):
     if unknown := set(args.cases) - set(BY_NAME):
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+        sys.exit(f"no such case: {', '.join(sorted(unknown))}")
     if not (args.rehearse or torch.cuda.is_available()):
-        parser.error("torch sees no CUDA device; --rehearse tries this script on the CPU")
+        sys.exit("torch sees no CUDA device; --rehearse tries this benchmark on the CPU")
 
     device, shapes, workloads, peers, settings = "cuda", SHAPES, WORKLOADS, PEERS, SETTINGS
     if args.rehearse:
@@ -231,7 +227,8 @@ def main():
         }  # It needs a compiler.
     where = "a rehearsal in the interpreter, whose times mean nothing"
     machine = f"{where if args.rehearse else torch.cuda.get_device_name()}, torch {torch.__version__}"
-    results = {"machine": f"{machine}, Triton {triton.__version__}", "tf32": args.tf32}
+    results = output.data
+    results["machine"] = f"{machine}, Triton {triton.__version__}"
     print(results["machine"])
 
     if "check" in args.only:
@@ -242,10 +239,4 @@ def main():
             results["times"] = {str(each): time_workload(each, peers, device) for each in workloads}
         if "tune" in args.only:
             results["tuning"] = {str(each): tune(each, settings, device) for each in workloads}
-    if args.out:
-        args.out.write_text(json.dumps(results, indent=2))
-    return int(bool(results.get("failures")))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    output.target("every check", not results.get("failures"))

@@ -1,14 +1,14 @@
 """What a pipeline's delay costs in accuracy, and how much compensation and prediction win back.
 
-python benchmarks/pipeline_accuracy.py mnist --data DIR     # DIR holds the four gzipped IDX files
-python benchmarks/pipeline_accuracy.py digits               # the spiking recipe
+python -m benchmarks pipeline-accuracy mnist --data DIR     # DIR holds the four gzipped IDX files
+python -m benchmarks pipeline-accuracy digits               # the spiking recipe
 """
 
-import argparse
 import dataclasses
 import functools
 import gzip
 import statistics
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -110,10 +110,11 @@ class Digits:
         return _run.evaluate(trainer.model, recipe, getattr(self.splits, split)).accuracy
 
 
-def main():
-    tasks = {"mnist": Mnist, "digits": Digits}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("task", choices=tasks)
+TASKS = {"mnist": Mnist, "digits": Digits}
+
+
+def add_arguments(parser):
+    parser.add_argument("task", choices=TASKS)
     parser.add_argument("--data")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS)[:5])
     parser.add_argument("--seeds", type=int, default=3)
@@ -121,21 +122,19 @@ def main():
     parser.add_argument("--batch", type=int)
     parser.add_argument("--length", type=int, help="updates for mnist, epochs for digits")
     parser.add_argument("--lr", type=float, help="for a batch of 128")
-    args = parser.parse_args()
+
+
+def run(args, output):
     if args.task == "mnist" and not args.data:
-        parser.error("mnist needs --data")
+        sys.exit("mnist needs --data")
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    task = tasks[args.task](args.data)
+    task = TASKS[args.task](args.data)
     vars(task).update({name: value for name in ("batch", "length", "lr") if (value := getattr(args, name))})
     print(
         f"{task.length} {task.unit} at batch {task.batch}, scaled from lr {task.lr} and momentum 0.9 at 128"
     )
+    add = output.table({"Method": "", "Accuracy": ".2%", "Seeds": ".2%"})
     for method in args.methods:
-        scores = [100 * task.accuracy(method, seed, args.split) for seed in range(args.seeds)]
-        each = ", ".join(f"{score:.2f}" for score in scores)
-        print(f"{method:14} {statistics.mean(scores):6.2f}%  ({each})", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        scores = [task.accuracy(method, seed, args.split) for seed in range(args.seeds)]
+        add(method, statistics.mean(scores), scores)

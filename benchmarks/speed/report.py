@@ -1,15 +1,17 @@
-"""Rewrites the tables and the plot of docs/speed.md from benchmarks/speed.json."""
+"""Rewrites the tables and the plot of docs/speed.md from benchmarks/results/speed.json."""
 
 import json
 import re
-from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-DOCS = Path(__file__).parent.parent / "docs"
-RESULTS = json.loads(Path(__file__).with_name("speed.json").read_text())
-GROUPS, SECOND = RESULTS["groups"], RESULTS["second"]
+from benchmarks import ROOT
+from benchmarks.speed import RESULTS
+
+DOCS = ROOT / "docs"
+STORED = json.loads(RESULTS.read_text())
+GROUPS, SECOND = STORED["groups"], STORED["second"]
 STAGES = {
     "Forward": ["input_sums", "forward_steps"],
     "Time loop, backward": ["backward_steps"],
@@ -194,14 +196,14 @@ SECTIONS = {
 }
 
 
-def main():
+def add_arguments(parser):
+    """It has none."""
+
+
+def run(args, output):
     page = DOCS / "speed.md"
     marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
     page.write_text(
         marked.sub(lambda m: f"<!-- {m[1]} -->\n{SECTIONS[m[1]]()}\n<!-- end -->", page.read_text())
     )
     plot()
-
-
-if __name__ == "__main__":
-    main()

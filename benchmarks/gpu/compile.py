@@ -1,35 +1,30 @@
 """Compiles the triton backend's kernels for GPUs that need not be present, and reports what they use.
 
-    python benchmarks/gpu_compile.py [CASE ...] [--units 256 512] [--arch 80 90] [--json]
+    python -m benchmarks gpu-compile [CASE ...] [--units 256 512] [--arch 80 90]
 
 Every row of the tests' table runs forward and backward, with each launch replaced by Triton's own warm-up,
 so the kernels are specialised exactly as a real launch would have them.
 """
 
-import argparse
-import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT / "src"), str(ROOT)]
 os.environ["TRITON_INTERPRET"] = "0"
 os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # It takes time and changes no instruction.
 
-import torch  # noqa: E402
-import triton  # noqa: E402
-from triton.backends.compiler import GPUTarget  # noqa: E402
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
 
-import fewfire as ff  # noqa: E402
-from fewfire.engine.gpu import device, tuning  # noqa: E402
-from tests.nn.cases import BY_NAME  # noqa: E402
-from tests.nn.trial import Trial  # noqa: E402
+import fewfire as ff
+from fewfire.engine.gpu import device, tuning
+from tests.nn.cases import BY_NAME
+from tests.nn.trial import Trial
 
 
 def absent_gpu(arch):
@@ -85,8 +80,7 @@ def compile_case(name, units, archs, seen, inference):
     return found
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_arguments(parser):
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(BY_NAME)}")
     parser.add_argument("--units", type=int, nargs="+", default=[512])
     parser.add_argument("--arch", type=int, nargs="+", default=[80, 90])
@@ -94,25 +88,20 @@ def main():
     parser.add_argument(
         "--rows-in-flight", type=int, default=tuning.ROWS_IN_FLIGHT, help="fewer compile faster"
     )
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_args()
+
+
+def run(args, output):
     if unknown := set(args.cases) - set(BY_NAME):
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+        sys.exit(f"no such case: {', '.join(sorted(unknown))}")
 
     tuning.ROWS_IN_FLIGHT = args.rows_in_flight
     seen, rows = set(), []
     for units in args.units:
         for name in args.cases or BY_NAME:
             for row in compile_case(name, units, args.arch, seen, args.inference):
-                if not args.json:
-                    for line in [row.values()] if rows else [row, row.values()]:
-                        print("{:20} {:>5} {:14} {:>4} {:>5} {:>9} {:>13} {:>12} {:>8} {:>16}".format(*line))
+                if not rows:
+                    add = output.table(dict.fromkeys(row, ""))
+                add(*row.values())
                 rows.append(row)
     spills = sum(row["spilled_bytes"] > 0 for row in rows)
-    print(
-        json.dumps(rows) if args.json else f"Triton {triton.__version__}: {len(rows)} kernels, {spills} spill"
-    )
-
-
-if __name__ == "__main__":
-    main()
+    print(f"Triton {triton.__version__}: {len(rows)} kernels, {spills} spill")

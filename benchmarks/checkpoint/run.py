@@ -1,27 +1,25 @@
 """Memory and time of checkpointing, on a 128-512-512 recurrent LIF network at 2% firing and batch 8.
 
-    python benchmarks/checkpoint.py memory [--plot docs/checkpointing.svg]   # peak memory by length
-    python benchmarks/checkpoint.py million    # 1,000,000 steps in 256 MB
-    python benchmarks/checkpoint.py time       # against plain BPTT and the prediction
-    python benchmarks/checkpoint.py dense      # the time of a dense loop, with torch.utils.checkpoint too
-    python benchmarks/checkpoint.py models     # predicted and real memory of other models
-    python benchmarks/checkpoint.py widest     # the largest network in 256 MB
-    python benchmarks/checkpoint.py revolve    # recomputation against the optimum in one memory
+    python -m benchmarks checkpoint memory [--plot docs/checkpointing.svg]   # peak memory by length
+    python -m benchmarks checkpoint million    # 1,000,000 steps in 256 MB
+    python -m benchmarks checkpoint time       # against plain BPTT and the prediction
+    python -m benchmarks checkpoint dense      # the time of a dense loop, with torch.utils.checkpoint too
+    python -m benchmarks checkpoint models     # predicted and real memory of other models
+    python -m benchmarks checkpoint widest     # the largest network in 256 MB
+    python -m benchmarks checkpoint revolve    # recomputation against the optimum in one memory
 
 Memory is the rise of the process's peak resident size, which needs Linux. It fails if a target is missed.
 """
 
-import argparse
 import dataclasses
 import functools
 import math
-import statistics
-import sys
 
 import torch
-from checkpoint_measure import Case, DenseLoop, Step, calibrated, growth, spikes
 
 import fewfire as ff
+from benchmarks.checkpoint.measure import Case, DenseLoop, Step, calibrated, growth, spikes
+from fewfire.bench.timing import Spread, in_turn
 from fewfire.checkpoint import Disk, Double, Hierarchical, Remote, Standard, _forecast
 from fewfire.checkpoint._budget import Budget
 from fewfire.checkpoint._problem import Problem
@@ -35,21 +33,27 @@ CURVES = {
     'memory="32MB"': ({"memory": "32MB"}, (1000, 10_000, 100_000)),
 }
 TIME_TARGETS = {"standard": 1.35, "double": 1.6}
-missed = []
 
 
-def report(case, model, repeats=1):
-    grown, plan = growth(case, model, repeats)
-    predicted = f"predicted {plan.memory / 1e6:7.1f} MB  {plan.schedule}" if plan else ""
-    name = f"{case.cell} {case.width}, {case.steps:,} steps, {case.method}"
-    print(f"{name:64} grew {grown / 1e6:7.1f} MB  {predicted}", flush=True)
-    if isinstance(case.method, dict) and grown > float(case.method.get("memory", "inf").rstrip("MB")) * 1e6:
-        missed.append(name)
-    return grown
+def memory_table(output):
+    """Starts a table, and gives the function that measures a case into it."""
+    add = output.table(
+        {"Network": "", "Steps": ",", "Method": "", "Grew, MB": ".1f", "Predicted": ".1f", "Schedule": ""}
+    )
+
+    def report(case, model, repeats=1):
+        grown, plan = growth(case, model, repeats)
+        planned = (plan.memory / 1e6, str(plan.schedule)) if plan else (None, None)
+        add(f"{case.cell} {case.width}", case.steps, str(case.method), grown / 1e6, *planned)
+        if isinstance(case.method, dict):
+            output.target(f"the budget of {case}", grown <= float(case.method["memory"].rstrip("MB")) * 1e6)
+        return grown
+
+    return report
 
 
-def memory(arguments):
-    model = calibrated(Case(0))
+def memory(arguments, output):
+    model, report = calibrated(Case(0)), memory_table(output)
     curves = {
         label: {steps: report(Case(steps, method), model) for steps in lengths}
         for label, (method, lengths) in CURVES.items()
@@ -77,17 +81,18 @@ def plot(curves, path):
         figure.savefig(path, metadata={"Date": None})
 
 
-def million(arguments):
-    report(Case(1_000_000, {"memory": "256MB"}), calibrated(Case(0)))
+def million(arguments, output):
+    memory_table(output)(Case(1_000_000, {"memory": "256MB"}), calibrated(Case(0)))
 
 
-def models(arguments):
+def models(arguments, output):
+    report = memory_table(output)
     for cell, width in [("AdLIF", 256), ("EGRU", 256), ("DeltaLSTM", 128), ("LSTM", 128)]:
         case = Case(5000, {"memory": "128MB"}, width, cell)
         report(case, calibrated(case), repeats=2)
 
 
-def time(arguments):
+def time(arguments, output):
     model = calibrated(Case(0))
     methods = {"plain": "plain"} | {name: {"schedule": name} for name in arguments.schedules}
     steps = {name: Step(Case(arguments.steps, method), model) for name, method in methods.items()}
@@ -100,29 +105,30 @@ def time(arguments):
     timing = _forecast.measure_timing(model, lambda count: x[:count], planner)
     remote = _forecast.measure_store(Disk(), x.device, planner.remote)
     planner = dataclasses.replace(planner, timing=timing, remote=remote)
-    seconds = {name: [] for name in steps}
-    for _ in range(arguments.rounds):  # In turn, so that a drift of the machine's speed reaches all alike.
-        for name, step in steps.items():
-            step.run()  # Its buffers are then mapped already, as in a training loop.
-            seconds[name] += [step.run() for _ in range(3)]
+
+    def turn(step):
+        step.run()  # Its buffers are then mapped already, as in a training loop.
+        return [step.run() for _ in range(3)]
+
+    turns = in_turn({name: functools.partial(turn, step) for name, step in steps.items()}, arguments.rounds)
+    seconds = {name: Spread.of([s for each in turns[name] for s in each]) for name in steps}
+    figures = dict.fromkeys(["Seconds", "Ratio", "Predicted seconds", "Predicted ratio"], ".2f")
+    add = output.table({"Method": "", **figures, "Schedule": ""})
     for name, step in steps.items():
-        schedule, median = step.plan().schedule, statistics.median(seconds[name])
-        ratio, predicted = median / statistics.median(seconds["plain"]), planner.seconds(schedule)
-        print(
-            f"{name:13}{median:6.2f} s ({min(seconds[name]):.2f}-{max(seconds[name]):.2f})  {ratio:.2f}x  "
-            f"predicted {predicted:5.2f} s  {predicted / planner.seconds(None):.2f}x  {schedule}"
-        )
-        if ratio > TIME_TARGETS.get(name, math.inf):
-            missed.append(f"{name} within {TIME_TARGETS[name]}x")
+        schedule, ratio = step.plan().schedule, seconds[name].median / seconds["plain"].median
+        predicted = planner.seconds(schedule)
+        add(name, seconds[name], ratio, predicted, predicted / planner.seconds(None), str(schedule))
+        if name in TIME_TARGETS:
+            output.target(f"{name} within {TIME_TARGETS[name]}x", ratio <= TIME_TARGETS[name])
 
 
-def dense(arguments):
+def dense(arguments, output):
     model = calibrated(Case(0))
     check_dense_loop(model)
+    add = output.table({"Method": "", "Milliseconds a step, over 1,000 steps": ".2f"})
     for method in ("dense", "dense+checkpoint"):
         step = Step(Case(1000, method), model)
-        each = sorted(step.run() for _ in range(3))
-        print(f"{method:17}{each[1]:.2f} ms a step ({each[0]:.2f}-{each[2]:.2f}), over 1,000 steps")
+        add(method, Spread.of([step.run() for _ in range(3)]))
 
 
 def check_dense_loop(model):
@@ -135,7 +141,8 @@ def check_dense_loop(model):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
 
 
-def widest(arguments):
+def widest(arguments, output):
+    report = memory_table(output)
     steps, budget, plain, width = 10_000, 256e6, 0, 512
     while report(case := Case(steps, "plain", width), calibrated(case)) <= budget:
         plain, width = width, width + 128
@@ -150,7 +157,7 @@ def widest(arguments):
             break
         best = case, model
     report(*best)
-    print(f"widest layers in 256 MB at {steps:,} steps: {plain} plain, {best[0].width} checkpointed")
+    output.table({"Widest plain layers in 256 MB": "", "Checkpointed": ""})(plain, best[0].width)
 
 
 def revolve_advances(chunks, snapshots):
@@ -159,7 +166,7 @@ def revolve_advances(chunks, snapshots):
     return repeats * chunks - math.comb(snapshots + repeats, snapshots + 1)
 
 
-def revolve(arguments):
+def revolve(arguments, output):
     @functools.cache
     def recurrence(n, s):
         if n == 1 or s == 1:
@@ -169,6 +176,7 @@ def revolve(arguments):
     assert all(revolve_advances(n, s) == recurrence(n, s) for n in range(1, 40) for s in range(1, 8))
     steps = 1_000_000
     print("extra forward passes over 1,000,000 steps; Revolve gets the same chunks and local snapshots")
+    add = output.table({"Schedule": "", "Local": "", "Remote": "", "Ours": ".3f", "Revolve": ".3f"})
     for schedule in (
         Standard(1000),
         Remote(1000),
@@ -178,25 +186,19 @@ def revolve(arguments):
     ):
         counts = schedule.counts(steps)
         optimum = revolve_advances(steps // schedule.chunk, counts.local) * schedule.chunk
-        print(
-            f"{schedule!s:50} local {counts.local:5}  remote {counts.remote:4}  "
-            f"ours {counts.recomputed_steps / steps:.3f}  Revolve {optimum / steps:.3f}"
-        )
+        add(str(schedule), counts.local, counts.remote, counts.recomputed_steps / steps, optimum / steps)
 
 
-def main():
-    commands = {run.__name__: run for run in (memory, million, time, dense, models, widest, revolve)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("command", choices=commands)
+COMMANDS = {command.__name__: command for command in (memory, million, time, dense, models, widest, revolve)}
+
+
+def add_arguments(parser):
+    parser.add_argument("command", choices=COMMANDS)
     parser.add_argument("--plot", help="for memory: the file to draw in")
     parser.add_argument("--steps", type=int, default=20_000, help="for time")
     parser.add_argument("--rounds", type=int, default=2, help="for time")
     parser.add_argument("--schedules", nargs="+", choices=SCHEDULES, default=SCHEDULES, help="for time")
-    arguments = parser.parse_args()
-    commands[arguments.command](arguments)
-    if missed:
-        sys.exit(f"missed: {'; '.join(missed)}")
 
 
-if __name__ == "__main__":
-    main()
+def run(arguments, output):
+    COMMANDS[arguments.command](arguments, output)

@@ -1,10 +1,9 @@
-"""The networks of checkpoint.py, and the ways to measure a training step of one."""
+"""The networks of the checkpoint benchmark, and the ways to measure a training step of one."""
 
 import ctypes
 import gc
 import multiprocessing
 import re
-import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fewfire as ff
+from fewfire.bench.timing import clock
 
 INPUTS, CLASSES, BATCH, FIRING = 128, 20, 8, 0.02
 PERIOD = 4096  # The input repeats after so many steps.
@@ -129,9 +129,7 @@ class Step:
     def run(self):
         """Returns the seconds taken."""
         self.model.zero_grad()
-        began = time.perf_counter()
-        self.network(self.x, **self.options)[0].square().mean().backward()
-        return time.perf_counter() - began
+        return clock(lambda: self.network(self.x, **self.options)[0].square().mean().backward()) / 1e3
 
 
 def _status(field):

@@ -1,12 +1,11 @@
 """Trains on spoken digits at one step for each audio sample, 8,000 a second, within a memory budget.
 
-    python benchmarks/checkpoint_audio.py DATA/fsdd [--epochs 4] [--memory 64MB]
+    python -m benchmarks checkpoint-audio DATA/fsdd [--epochs 4] [--memory 64MB]
 
 The Free Spoken Digit Dataset is by Zohar Jackson and contributors (CC BY-SA 4.0). Recordings 0-4 of each
 speaker and digit are its test set, which is scored once, after the last epoch. We validate on 5-7.
 """
 
-import argparse
 import math
 import time
 from pathlib import Path
@@ -75,15 +74,16 @@ def batches(clips):
 @torch.no_grad()
 def accuracy(model, clips):
     right = sum((model(x, lengths=lengths)[0].argmax(1) == y).sum() for x, lengths, y in batches(clips))
-    return right / len(clips)
+    return int(right) / len(clips)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser):
     parser.add_argument("folder")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--memory", default="64MB")
-    arguments = parser.parse_args()
+
+
+def run(arguments, output):
     torch.manual_seed(0)
     splits, model = read(arguments.folder), build()
     long = ff.nn.Checkpointed(model, memory=arguments.memory)
@@ -98,6 +98,7 @@ def main():
     optimizer = torch.optim.Adam(groups)
     updates = arguments.epochs * math.ceil(len(splits["train"]) / BATCH)
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
+    add = output.table({"Epoch": "", "Loss": ".3f", "Validation": ".1%", "CPU seconds": ".0f"})
     for epoch in range(arguments.epochs):
         began, total = time.process_time(), 0.0
         for x, lengths, labels in batches(splits["train"]):
@@ -110,13 +111,7 @@ def main():
             optimizer.step()
             decay.step()
             total += loss.item() * len(labels)
-        print(
-            f"epoch {epoch + 1}  loss {total / len(splits['train']):.3f}  "
-            f"validation {accuracy(long, splits['validation']):.1%}  {time.process_time() - began:.0f} CPU s",
-            flush=True,
-        )
-    print(f"test accuracy {accuracy(long, splits['test']):.1%} on {len(splits['test'])} recordings")
-
-
-if __name__ == "__main__":
-    main()
+        validation = accuracy(long, splits["validation"])
+        add(epoch + 1, total / len(splits["train"]), validation, time.process_time() - began)
+    test = splits["test"]
+    output.table({"Test accuracy": ".1%", "Recordings": ""})(accuracy(long, test), len(test))

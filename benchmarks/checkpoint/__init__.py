@@ -1,0 +1,1 @@
+"""Long sequences: the figures of docs/checkpointing.md."""

@@ -1,0 +1,1 @@
+"""Several processes: the figures of docs/pipeline.md and docs/sharding.md."""

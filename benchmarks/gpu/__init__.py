@@ -1,0 +1,1 @@
+"""The triton backend: the figures of docs/gpu.md."""

@@ -1,0 +1,1 @@
+"""The working tree beside a git revision."""
