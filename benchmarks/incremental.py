@@ -10,10 +10,10 @@ import statistics
 import fewfire as ff
 from benchmarks.accuracy import add_folders, finished, keyword_run, operations, recurrent_layer
 from fewfire.training import Run, load_run, teach
-from fewfire.training._icarl import grown
-from fewfire.training._results import count_operations
-from fewfire.training._teach import teaching_recipe
-from fewfire.training._trainer import Trainer, run_epoch
+from fewfire.training.incremental.icarl import grown
+from fewfire.training.incremental.lesson import teaching_recipe
+from fewfire.training.loop.trainer import Trainer, run_epoch
+from fewfire.training.report.results import count_operations
 
 WORDS = ["yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go"]
 TASKS = [WORDS[6:8], WORDS[8:]]

@@ -16,7 +16,10 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import fewfire as ff
-from fewfire.training import _loop, _run, _trainer, parallel
+from fewfire.training import parallel
+from fewfire.training.loop.fit import initial_model
+from fewfire.training.loop.trainer import run_epoch
+from fewfire.training.runs.run import evaluate
 
 METHODS = {
     "sgd": {},
@@ -104,10 +107,10 @@ class Digits:
         }
         changes |= {"mode": "pipeline", "workers": len(stages), "stages": stages, "predict": "none"}
         recipe = self.recipe.replace(changes | METHODS[method])
-        trainer = parallel._Simulated(recipe, _loop.initial_model(recipe, self.splits))
+        trainer = parallel._Simulated(recipe, initial_model(recipe, self.splits))
         for epoch in range(self.length):
-            _trainer.run_epoch(trainer, self.splits.train, epoch)
-        return _run.evaluate(trainer.model, recipe, getattr(self.splits, split)).accuracy
+            run_epoch(trainer, self.splits.train, epoch)
+        return evaluate(trainer.model, recipe, getattr(self.splits, split)).accuracy
 
 
 TASKS = {"mnist": Mnist, "digits": Digits}

@@ -9,7 +9,7 @@ import fewfire as ff
 from benchmarks.speed.peers import run_snntorch, to_snntorch
 from fewfire.bench.compare import activity
 from fewfire.bench.timing import measure
-from fewfire.training._trainer import Trainer, run_epoch
+from fewfire.training.loop.trainer import Trainer, run_epoch
 
 
 def trained(name):

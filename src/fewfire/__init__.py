@@ -1,20 +1,31 @@
 """Train spiking networks and Delta RNNs by paying only for the units that are active."""
 
 import importlib
-from types import ModuleType
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-from fewfire import cells, nn, surrogate
-from fewfire.engine import FallbackWarning, backend
-from fewfire.events import Events
-from fewfire.nn.profiling import profile
+if TYPE_CHECKING:
+    from fewfire import cells, nn, surrogate
+    from fewfire.engine import FallbackWarning, backend
+    from fewfire.events import Events
+    from fewfire.nn.profiling import profile
 
 __version__ = "0.1.0"
 __all__ = ["Events", "FallbackWarning", "backend", "cells", "nn", "profile", "surrogate"]
 
+# Everything is imported on first use, so that `fewfire --help` does not wait for torch.
+_HOMES = {"Events": "events", "FallbackWarning": "engine", "backend": "engine", "profile": "nn.profiling"}
 _LAZY = ("checkpoint", "data", "distributed", "hardware", "interop", "optim", "training")
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in _LAZY:
-        return importlib.import_module(f"{__name__}.{name}")
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        home = importlib.import_module(f".{_HOMES[name]}", __name__)
+        return globals().setdefault(name, getattr(home, name))
+    if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f".{name}", __name__):
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_LAZY})

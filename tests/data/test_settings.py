@@ -3,7 +3,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import tomli_w
+import tomlkit
 
 import fewfire.data
 from fewfire.data import SOURCES, Settings
@@ -12,7 +12,7 @@ from fewfire.data import SOURCES, Settings
 @pytest.mark.parametrize("source", SOURCES)
 def test_settings_survive_toml(source):
     settings = Settings.of(source, classes=["yes", "café"], dt=0.02)
-    assert Settings.of(**tomllib.loads(tomli_w.dumps(settings.to_dict()))) == settings
+    assert Settings.of(**tomllib.loads(tomlkit.dumps(settings.to_dict()))) == settings
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import fewfire as ff
 from fewfire.cli import main
 from fewfire.training import parallel
-from fewfire.training._progress import Progress
+from fewfire.training.runs.progress import Progress
 from tests.distributed.cases import launch
 
 RECIPE = """
@@ -69,7 +69,7 @@ def history(folder):
 
 def without_a_report():
     """Drawing one takes longer than all this training."""
-    ff.training._results.write = lambda *_: None
+    ff.training.report.results.write = lambda *_: None
 
 
 def straight_and_resumed(recipe, folder):
@@ -91,7 +91,7 @@ def straight_and_resumed(recipe, folder):
 @pytest.fixture(scope="module")
 def alone(recipe):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ff.training._results, "write", lambda *_: None)
+        patch.setattr(ff.training.report.results, "write", lambda *_: None)
         return ff.training.train(recipe, recipe.parent / "alone").folder
 
 
@@ -101,7 +101,7 @@ def test_every_mode_resumes_exactly_and_equals_one_process(recipe, alone, tmp_pa
     for mode in MODES:
         assert_close(weights(tmp_path / f"{mode} resumed"), weights(tmp_path / mode), rtol=0, atol=0)
 
-    monkeypatch.setattr(ff.training._results, "write", lambda *_: None)
+    monkeypatch.setattr(ff.training.report.results, "write", lambda *_: None)
     stages = Progress.load(tmp_path / "pipeline").trainer["stages"].tolist()
     changes = {"workers": 2, "mode": "pipeline", "stages": stages, "simulate": True}
     simulated = ff.training.train(recipe, tmp_path / "simulated", changes=changes).folder

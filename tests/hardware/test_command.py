@@ -7,7 +7,7 @@ import torch
 
 import fewfire as ff
 from fewfire.cli import main
-from fewfire.training._run import save_model
+from fewfire.training.runs.run import save_model
 
 
 @pytest.fixture(scope="module")

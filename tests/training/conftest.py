@@ -1,23 +1,24 @@
 import pytest
 
 from fewfire.cli import main
-from fewfire.training import _report, train
+from fewfire.training import train
+from fewfire.training.report import page
 from tests.training import toy
 
-_RENDER = _report.render
+_RENDER = page.render
 
 
 @pytest.fixture(scope="package", autouse=True)
 def _no_reports():
     """Drawing takes longer than training a toy, so only the tests that ask for `reports` do it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_report, "render", lambda *_: "")
+        patch.setattr(page, "render", lambda *_: "")
         yield
 
 
 @pytest.fixture
 def reports(monkeypatch):
-    monkeypatch.setattr(_report, "render", _RENDER)
+    monkeypatch.setattr(page, "render", _RENDER)
 
 
 @pytest.fixture(scope="package")

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from fewfire.training import Evaluation, Recipe, _capacity, _storage, _trainer, load_run, teach, train
+from fewfire.training import Evaluation, Recipe, load_run, teach, train
+from fewfire.training.loop import trainer
+from fewfire.training.recipes import capacity
+from fewfire.training.runs import storage
 from tests.training import toy
 
 SLOW = ("--backend", "reference")
@@ -80,16 +83,16 @@ def test_a_run_keeps_its_cropping_and_an_older_run_has_none(tmp_path):
         train(recipe, tmp_path / "run")
         assert train(recipe, tmp_path / "run", resume=True).samples().lengths.max() == 16
     for kind in "model", "resume":
-        tensors, info = _storage.load(file := tmp_path / f"run/{kind}.safetensors", kind)
+        tensors, info = storage.load(file := tmp_path / f"run/{kind}.safetensors", kind)
         del info["recipe"]["data"]["max_steps"]
-        _storage.save(file, kind, tensors, info)
+        storage.save(file, kind, tensors, info)
     with pytest.warns(UserWarning, match="kept whole"):
         assert load_run(tmp_path / "run").samples().lengths.max() == 1501
         assert train(recipe, tmp_path / "run", resume=True).samples().lengths.max() == 1501
 
 
 def test_a_model_too_large_for_the_machine_is_refused_at_once(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(_capacity, "machine_memory", lambda: 16e9)
+    monkeypatch.setattr(capacity, "machine_memory", lambda: 16e9)
     with pytest.raises(MemoryError, match=r"model.hidden = \[60000, 60000\].*115 GB.*16 GB"):
         train(toy.recipe(folder, hidden=[60000, 60000]), tmp_path / "run")
     assert not (tmp_path / "run").exists()
@@ -100,7 +103,7 @@ def test_running_out_of_memory_names_the_settings_and_the_longest_file(error, fo
     def step(*_):
         raise error
 
-    monkeypatch.setattr(_trainer.Trainer, "step", step)
+    monkeypatch.setattr(trainer.Trainer, "step", step)
     with pytest.raises(MemoryError, match=r"hidden = \[16\] and train.batch_size = 8.*\.npz, has 8 steps"):
         train(toy.recipe(folder), tmp_path)
 

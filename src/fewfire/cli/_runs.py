@@ -39,7 +39,7 @@ def add_set(parser: argparse.ArgumentParser) -> None:
 
 def changes(arguments: argparse.Namespace, **options: Any) -> dict[str, Any]:
     """From --set, then from the options that were given."""
-    from fewfire.training._toml import assignment
+    from fewfire.training import assignment
 
     return dict(map(assignment, arguments.set)) | {k: v for k, v in options.items() if v is not None}
 

@@ -4,14 +4,14 @@ import argparse
 import dataclasses
 import math
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fewfire.checkpoint._forecast import CHIPS, MOST_STEPS, MOST_WIDENING, TOLERATED_SLOWDOWN, Device, Row
-from fewfire.checkpoint._planner import RemoteMemory
-from fewfire.checkpoint._schedules import Schedule
-from fewfire.checkpoint._sizes import format_size, parse_size
 from fewfire.cli import _runs
 
+if TYPE_CHECKING:
+    from fewfire.checkpoint import Schedule
+
+CHIPS = ("ipu",)  # The names of `forecasting.CHIPS`, which `--help` must list without importing torch.
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ns": 1e-9}
 
 
@@ -46,8 +46,8 @@ def register(commands: Any) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
-    from fewfire.training import Recipe
-    from fewfire.training._planning import ASSUMED_ACTIVITY, forecast
+    from fewfire.checkpoint import forecasting, format_size, parse_size
+    from fewfire.training import ASSUMED_ACTIVITY, Recipe, forecast
 
     recipe = Recipe.read(arguments.recipe).replace(_runs.changes(arguments, path=arguments.data))
     device = _device(arguments)
@@ -76,7 +76,7 @@ def _plan(arguments: argparse.Namespace) -> None:
         _runs.say("")
         _runs.say(
             f"longest and widest: the steps, or the widest layer, that fit {format_size(budget)} "
-            f"in up to {TOLERATED_SLOWDOWN:g}x the plain time"
+            f"in up to {forecasting.TOLERATED_SLOWDOWN:g}x the plain time"
         )
         least = min(row.plan.memory for row in rows if row.plan)
         if chosen is None:
@@ -86,7 +86,9 @@ def _plan(arguments: argparse.Namespace) -> None:
             _runs.say(f"chosen: {name} ({format_size(chosen.memory)})")
 
 
-def _table(rows: list[Row], budget: int | None, width: int) -> None:
+def _table(rows: list[Any], budget: int | None, width: int) -> None:
+    from fewfire.checkpoint import forecasting, format_size
+
     lines = [
         ["schedule", "sizes", "memory", "time", "ratio", *(["fits", "longest", "widest"] if budget else [])]
     ]
@@ -100,8 +102,8 @@ def _table(rows: list[Row], budget: int | None, width: int) -> None:
             line[1:] = _sizes(row.plan.schedule), format_size(row.plan.memory), *times
         if budget:
             line.append("yes" if row.fits else "no")
-            line.append(_limit(row.longest, row.longest >= MOST_STEPS))
-            line.append(_limit(int(row.widest * width), row.widest >= MOST_WIDENING))
+            line.append(_limit(row.longest, row.longest >= forecasting.MOST_STEPS))
+            line.append(_limit(int(row.widest * width), row.widest >= forecasting.MOST_WIDENING))
         lines.append(line)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
@@ -118,12 +120,15 @@ def _limit(count: int, open_ended: bool) -> str:
     return f"{'>' * open_ended}{count // unit * unit:,}" if count else "-"
 
 
-def _sizes(schedule: Schedule | None) -> str:
+def _sizes(schedule: "Schedule | None") -> str:
     sizes = {} if schedule is None else vars(schedule)
     return ", ".join(f"{name} {value:,}" for name, value in sizes.items() if name != "store")
 
 
-def _device(arguments: argparse.Namespace) -> Device | None:
+def _device(arguments: argparse.Namespace) -> Any:
+    """The `forecasting.Device` that the options describe, or None."""
+    from fewfire.checkpoint import RemoteMemory, forecasting, parse_size
+
     remote: dict[str, Any] = {}
     if arguments.latency is not None:
         remote["latency"] = _seconds(arguments.latency)
@@ -143,9 +148,10 @@ def _device(arguments: argparse.Namespace) -> Device | None:
         raise ValueError("a described device needs --memory, --latency and --bandwidth, or --chip")
     if arguments.speed is not None and not 0 < arguments.speed < math.inf:
         raise ValueError(f"expected --speed to be a positive number, got {arguments.speed}")
-    base = CHIPS.get(arguments.chip) or Device(0, RemoteMemory())
+    base = forecasting.CHIPS.get(arguments.chip) or forecasting.Device(0, RemoteMemory())
     memory = base.memory if arguments.memory is None else parse_size(arguments.memory, "--memory")
-    return Device(memory, dataclasses.replace(base.remote, **remote), arguments.speed or base.speed)
+    link = dataclasses.replace(base.remote, **remote)
+    return forecasting.Device(memory, link, arguments.speed or base.speed)
 
 
 def _seconds(text: str) -> float:

@@ -29,17 +29,14 @@ def register(commands: Any) -> None:
 
 
 def _recipe(arguments: argparse.Namespace) -> None:
-    from fewfire.training import RECIPES, Recipe, propose_recipe
-    from fewfire.training._recipe import locate
+    from fewfire.training import RECIPES, Recipe, locate, propose_recipe
 
     if arguments.source is None:
         for name in RECIPES:
             _runs.say(f"{name:16} {locate(name).read_text('utf-8').splitlines()[0].removeprefix('# ')}")
         return
-    source, changes = (
-        Path(arguments.source).expanduser(),
-        _runs.changes(arguments, time_unit=arguments.time_unit),
-    )
+    source = Path(arguments.source).expanduser()
+    changes = _runs.changes(arguments, time_unit=arguments.time_unit)
     file = Path(arguments.out or f"{source.resolve().stem}.toml").expanduser()
     if file.exists():
         raise FileExistsError(f"{file} already exists; choose another file with --out")

@@ -5,9 +5,9 @@ from fewfire.data._load import Splits, encode, load, load_examples
 from fewfire.data._propose import propose
 from fewfire.data._settings import MAX_STEPS as MAX_STEPS
 from fewfire.data._settings import SOURCES, Settings
-from fewfire.data._settings import suggest as suggest
 from fewfire.data.batches.collate import Batch, collate
 from fewfire.data.batches.samples import Samples, concat
+from fewfire.data.formats.tables import decode as decode
 from fewfire.data.sources.groups import choose_groups as choose_groups
 from fewfire.data.sources.groups import identity as identity
 

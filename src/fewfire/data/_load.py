@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from fewfire._schema import suggest
 from fewfire.data._files import natural, text_of
-from fewfire.data._settings import Settings, suggest
+from fewfire.data._settings import Settings
 from fewfire.data.batches.samples import Samples, as_sample, finish
 from fewfire.data.encoding.duplicates import warn_of_duplicates
 from fewfire.data.encoding.reading import blaming, encode_all, read_recording

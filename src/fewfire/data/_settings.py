@@ -1,14 +1,12 @@
 """How recordings become samples, as plain values that a recipe can store."""
 
-from __future__ import annotations
-
-import dataclasses
-import difflib
 import math
-import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from fewfire import _schema
+from fewfire._schema import Names, key, suggest
 
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 MAX_STEPS = 1_000_000
@@ -39,65 +37,55 @@ _EVENT_PRESETS: dict[str, dict[str, Any]] = {
 }
 _PRESETS = _EVENT_PRESETS | _AUDIO_PRESETS
 SOURCES = tuple(_PRESETS)
-
-
-def _key(default: Any, meaning: str, valid: tuple[Any, ...] = (), only: str = "") -> Any:
-    """`valid` holds the choices of a text, or the lowest and highest value of a number."""
-    return dataclasses.field(default=default, metadata={"meaning": meaning, "valid": valid, "only": only})
-
-
-def _named_key(default: Any, meaning: str, valid: tuple[Any, ...] = ()) -> Any:
-    """A key that can only be passed by name, so that it does not move the positional ones after it."""
-    metadata = {"meaning": meaning, "valid": valid, "only": ""}
-    return dataclasses.field(default=default, metadata=metadata, kw_only=True)
+_EVENTS, _AUDIO = ("events",), ("audio",)
 
 
 @dataclass(frozen=True)
 class Settings:
     """Where samples come from, and how they are split, encoded and augmented. Start from `Settings.of`."""
 
-    source: str = _key("events", "the kind of data set", SOURCES)
-    classes: tuple[str, ...] = _key((), "the classes to use, in the order of their labels; empty for all")
-    validation: float = _key(0.1, "share of training data held out, if there is no validation set", (0, 0.9))
-    test: float = _key(0.2, "share of the data held out, if there is no test set", (0, 0.9))
-    seed: int = _key(0, "chooses what is held out", (0, 2**63 - 1))
-    group: str = _named_key("", "keep each on one side of a split: a column, or a (pattern) in the path")
-    test_groups: tuple[str, ...] = _named_key((), "the groups to test on, in place of any other test set")
-    validation_groups: tuple[str, ...] = _named_key((), "the same for validation")
-    exclude: tuple[str, ...] = _named_key((), "recordings to leave out, by their paths within the data")
-    dt: float = _key(0.01, "seconds in one step", (1e-9, 1e9))
-    steps: int = _key(0, "crop or pad each sample to this many steps; 0 keeps its length", (0, MAX_STEPS))
-    max_steps: int = _named_key(0, "crop longer samples; 0 crops those far beyond the rest", (0, MAX_STEPS))
-
-    sensor: tuple[int, ...] = _key((), "[channels] or [width, height, polarities]", only="events")
-    resize: tuple[int, ...] = _key((), "pool to [channels] or [width, height]; empty for none", only="events")
-    columns: tuple[str, ...] = _key((), 'for files without a header, as ["t", "x", "y", "p"]', only="events")
-    time_unit: str = _key("", "s, ms, us or ns, for files that state none", ("", *TICKS_PER_SECOND), "events")
-    origin: str = _key(
-        "zero", 'step 0 starts at time "zero" or the "first" event', ("zero", "first"), "events"
+    source: str = key("events", "the kind of data set", SOURCES)
+    classes: Names = key((), "the classes to use, in the order of their labels; empty for all")
+    validation: float = key(0.1, "share of training data held out, if there is no validation set", (0, 0.9))
+    test: float = key(0.2, "share of the data held out, if there is no test set", (0, 0.9))
+    seed: int = key(0, "chooses what is held out", (0, 2**63 - 1))
+    group: str = key("", "keep each on one side of a split: a column, or a (pattern) in the path", named=True)
+    test_groups: Names = key((), "the groups to test on, in place of any other test set", named=True)
+    validation_groups: Names = key((), "the same for validation", named=True)
+    exclude: Names = key((), "recordings to leave out, by their paths within the data", named=True)
+    dt: float = key(0.01, "seconds in one step", (1e-9, 1e9))
+    steps: int = key(0, "crop or pad each sample to this many steps; 0 keeps its length", (0, MAX_STEPS))
+    max_steps: int = key(
+        0, "crop longer samples; 0 crops those far beyond the rest", (0, MAX_STEPS), named=True
     )
 
-    encoding: str = _key("dense", '"dense" log-mel bands, or their "spikes"', ("dense", "spikes"), "audio")
-    threshold: float = _key(0.5, "the change, in deviations, that sends one spike", (1e-3, 100), "audio")
-    sample_rate: int = _key(16000, "audio is resampled to this rate, in Hz", (100, 768_000), "audio")
-    bands: int = _key(16, "number of mel bands", (1, 1024), "audio")
-    low: float = _key(100.0, "lower edge of the lowest band, in Hz", (0, 384_000), "audio")
-    high: float = _key(8000.0, "upper edge of the highest band, in Hz", (1, 384_000), "audio")
-    window: float = _key(0.032, "seconds of audio in each spectrum", (1e-4, 2), "audio")
-    floor: float = _key(-80.0, "the level of silence, in dB below full scale", (-200, 0), "audio")
-    normalize: bool = _key(False, "scale each clip so that its peak is full scale", only="audio")
-    mean: float = _key(0.0, "mean level of the training data, in dB", (-1000, 1000), "audio")
-    deviation: float = _key(0.0, "its standard deviation; 0 fits both", (0, 1000), "audio")
+    sensor: tuple[int, ...] = key((), "[channels] or [width, height, polarities]", only=_EVENTS)
+    resize: tuple[int, ...] = key((), "pool to [channels] or [width, height]; empty for none", only=_EVENTS)
+    columns: Names = key((), 'for files without a header, as ["t", "x", "y", "p"]', only=_EVENTS)
+    time_unit: str = key("", "s, ms, us or ns, for files that state none", ("", *TICKS_PER_SECOND), _EVENTS)
+    origin: str = key("zero", 'step 0 starts at time "zero" or the "first" event', ("zero", "first"), _EVENTS)
 
-    shift: float = _key(0.0, "augmentation: move in time by up to this many seconds", (0, 1e9))
-    stretch: float = _key(0.0, "augmentation: change the duration by up to this share", (0, 0.9))
-    jitter: float = _key(0.0, "augmentation: move by up to this many channels, bands or pixels", (0, 1e6))
-    drop: float = _key(0.0, "augmentation: share of events dropped, or of audio masked at most", (0, 0.9))
-    noise: float = _key(0.0, "augmentation: add noise of up to this share of the signal", (0, 10))
-    gain: float = _key(0.0, "augmentation: change the loudness by up to this many dB", (0, 100), "audio")
+    encoding: str = key("dense", '"dense" log-mel bands, or their "spikes"', ("dense", "spikes"), _AUDIO)
+    threshold: float = key(0.5, "the change, in deviations, that sends one spike", (1e-3, 100), _AUDIO)
+    sample_rate: int = key(16000, "audio is resampled to this rate, in Hz", (100, 768_000), _AUDIO)
+    bands: int = key(16, "number of mel bands", (1, 1024), _AUDIO)
+    low: float = key(100.0, "lower edge of the lowest band, in Hz", (0, 384_000), _AUDIO)
+    high: float = key(8000.0, "upper edge of the highest band, in Hz", (1, 384_000), _AUDIO)
+    window: float = key(0.032, "seconds of audio in each spectrum", (1e-4, 2), _AUDIO)
+    floor: float = key(-80.0, "the level of silence, in dB below full scale", (-200, 0), _AUDIO)
+    normalize: bool = key(False, "scale each clip so that its peak is full scale", only=_AUDIO)
+    mean: float = key(0.0, "mean level of the training data, in dB", (-1000, 1000), _AUDIO)
+    deviation: float = key(0.0, "its standard deviation; 0 fits both", (0, 1000), _AUDIO)
+
+    shift: float = key(0.0, "augmentation: move in time by up to this many seconds", (0, 1e9))
+    stretch: float = key(0.0, "augmentation: change the duration by up to this share", (0, 0.9))
+    jitter: float = key(0.0, "augmentation: move by up to this many channels, bands or pixels", (0, 1e6))
+    drop: float = key(0.0, "augmentation: share of events dropped, or of audio masked at most", (0, 0.9))
+    noise: float = key(0.0, "augmentation: add noise of up to this share of the signal", (0, 10))
+    gain: float = key(0.0, "augmentation: change the loudness by up to this many dB", (0, 100), _AUDIO)
 
     @staticmethod
-    def of(source: str, **changes: Any) -> Settings:
+    def of(source: str, **changes: Any) -> "Settings":
         """The settings that suit one of `SOURCES`, with `changes`."""
         if source not in SOURCES:
             raise ValueError(f"unknown data source {source!r}; {suggest(source, SOURCES)}")
@@ -110,8 +98,7 @@ class Settings:
         return Settings(source, **(_PRESETS[source] | changes))
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+        _schema.check(self)
         if len(set(self.classes)) < len(self.classes):
             raise ValueError(f"expected each class once, got classes = {list(self.classes)}")
         if (self.test_groups or self.validation_groups) and not self.group:
@@ -156,15 +143,11 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that apply to this source, such that `Settings.of(**s.to_dict()) == s`."""
-        values = {name: getattr(self, name) for name in self.describe()}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+        return _schema.values(self, "audio" if self.is_audio else "events")
 
     def describe(self) -> dict[str, str]:
         """A line on the meaning of each setting that applies to this source."""
-        kinds = ("", "audio" if self.is_audio else "events")
-        return {
-            f.name: f.metadata["meaning"] for f in dataclasses.fields(self) if f.metadata["only"] in kinds
-        }
+        return _schema.meanings(self, "audio" if self.is_audio else "events")
 
 
 def check_sensor(sensor: tuple[int, ...]) -> None:
@@ -197,36 +180,3 @@ def check_encoding(found: Mapping[str, Any], settings: Settings) -> None:
     for name, value in encoding_of(settings).items():
         if found.get(name) != value:
             raise ValueError(f"expected samples encoded with {name} = {value!r}, got {found.get(name)!r}")
-
-
-def suggest(word: Any, choices: Iterable[str]) -> str:
-    names = list(choices)
-    close = difflib.get_close_matches(str(word).lower(), names, n=1)
-    if close:
-        return f"did you mean {close[0]!r}?"
-    return "the choices are " + ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
-
-
-def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
-    kind: type = type(field.default)
-    name, valid = field.name, field.metadata["valid"]
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if kind is tuple:
-        named = name not in ("sensor", "resize")
-        item = (str, numbers.Integral) if named else numbers.Integral
-        if not isinstance(value, list | tuple) or not all(isinstance(each, item) for each in value):
-            what = "names" if named else "whole numbers"
-            raise ValueError(f"expected {name} to be a list of {what}, got {value!r}")
-        return tuple(map(str if named else int, value))
-    if kind is bool:
-        if not isinstance(value, bool):
-            raise ValueError(f"expected {name} to be true or false, got {value!r}")
-    elif kind is str:
-        if not valid and not isinstance(value, str):
-            raise ValueError(f"expected {name} to be text in quotes, got {value!r}")
-        if valid and value not in valid:
-            raise ValueError(f"unknown {name} {value!r}; {suggest(value, filter(None, valid))}")
-    elif not (whole or (kind is float and isinstance(value, float))) or not valid[0] <= value <= valid[1]:
-        what = "a whole number" if kind is int else "a number"
-        raise ValueError(f"expected {name} to be {what} from {valid[0]:g} to {valid[1]:g}, got {value!r}")
-    return kind(value)

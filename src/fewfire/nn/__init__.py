@@ -1,12 +1,16 @@
 """Layers. Each is called as `y, state = layer(x, state=None, *, lengths=None)` on `[T, B, N]` sequences."""
 
 from fewfire.nn.activity import calibrate, rate_penalty
+from fewfire.nn.activity import tracked as tracked
+from fewfire.nn.base import Lengths as Lengths
 from fewfire.nn.base import SequenceModule, detach
 from fewfire.nn.checkpointed import Checkpointed
 from fewfire.nn.constants import Learned
 from fewfire.nn.delta import DeltaGRU, DeltaLSTM, DeltaRNN, delta_penalty
+from fewfire.nn.delta_pass import module_and_pass as module_and_pass
 from fewfire.nn.egru import EGRU
 from fewfire.nn.layer import Layer
+from fewfire.nn.profiling import Profile as Profile
 from fewfire.nn.readout import Readout
 from fewfire.nn.sequential import Sequential
 from fewfire.nn.spiking import ALIF, LIF, AdLIF, CubaLIF

@@ -26,13 +26,13 @@ def rate_penalty(source: Any, target: float = 0.0) -> Tensor:
     if isinstance(source, Events):
         rates = [source.sum((0, 1)) / max(source.shape[0] * source.shape[1], 1)]
     else:
-        rates = [state[ACTIVITY].sum(0) / state["step"].sum().clamp(min=1) for state in _tracked(source)]
+        rates = [state[ACTIVITY].sum(0) / state["step"].sum().clamp(min=1) for state in tracked(source)]
     if not rates:
         raise ValueError("rate_penalty expected Events, or the state of layers with track_activity=True")
     return torch.stack([(rate - target).square().mean() for rate in rates]).sum()
 
 
-def _tracked(state: Any) -> Iterator[Mapping[str, Tensor]]:
+def tracked(state: Any) -> Iterator[Mapping[str, Tensor]]:
     return parts_of(state, lambda part: isinstance(part, Mapping) and ACTIVITY in part)
 
 

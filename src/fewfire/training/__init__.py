@@ -1,13 +1,17 @@
 """Recipes, the training loop, saved runs and incremental learning."""
 
 from fewfire.training import plots
-from fewfire.training._icarl import ICaRL
-from fewfire.training._loop import train
-from fewfire.training._models import build_model
-from fewfire.training._recipe import RECIPES, Recipe
-from fewfire.training._run import Evaluation, Run, load_run
-from fewfire.training._starter import propose_recipe
-from fewfire.training._teach import teach
+from fewfire.training._train import train
+from fewfire.training.incremental.icarl import ICaRL
+from fewfire.training.incremental.lesson import teach
+from fewfire.training.loop.planning import ASSUMED_ACTIVITY as ASSUMED_ACTIVITY
+from fewfire.training.loop.planning import forecast as forecast
+from fewfire.training.recipes.models import build_model
+from fewfire.training.recipes.recipe import RECIPES, Recipe
+from fewfire.training.recipes.recipe import locate as locate
+from fewfire.training.recipes.starter import propose_recipe
+from fewfire.training.recipes.toml import assignment as assignment
+from fewfire.training.runs.run import Evaluation, Run, load_run
 
 __all__ = [
     "RECIPES",

@@ -10,15 +10,14 @@ from typing import Any
 import torch.distributed as dist
 
 from fewfire import distributed
-from fewfire.distributed import _launch
-from fewfire.distributed._channel import Peers
-from fewfire.training import _folder
-from fewfire.training._loop import Log, fit
-from fewfire.training._parallel_trainers import DataTrainer, PipelineTrainer, ShardTrainer
-from fewfire.training._progress import Progress
-from fewfire.training._recipe import Recipe
-from fewfire.training._run import Run, load_run
-from fewfire.training._settings import ParallelSettings
+from fewfire.training.loop.fit import fit
+from fewfire.training.loop.parallel_trainers import DataTrainer, PipelineTrainer, ShardTrainer
+from fewfire.training.loop.trainer import Log
+from fewfire.training.recipes.recipe import Recipe
+from fewfire.training.recipes.settings import ParallelSettings
+from fewfire.training.runs import folders
+from fewfire.training.runs.progress import Progress
+from fewfire.training.runs.run import Run, load_run
 
 _TRAINERS = {"data": DataTrainer, "pipeline": PipelineTrainer, "shard": ShardTrainer}
 _START_METHOD = "spawn"  # A fork would inherit the locks of torch's threads.
@@ -26,7 +25,7 @@ _START_METHOD = "spawn"  # A fork would inherit the locks of torch's threads.
 
 def settings_of(recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool) -> ParallelSettings:
     """The [parallel] section that a run will have. Under torchrun, the workers are its processes."""
-    if resume and (folder / _folder.STATE).exists():
+    if resume and (folder / folders.STATE).exists():
         saved = Progress.load(folder).changes
         if _torchrun_size() > 1:
             saved.pop("parallel.workers", None)
@@ -59,7 +58,8 @@ def train(
                 raise ValueError(
                     f"the process group has {size} ranks, but parallel.workers is {settings.workers}"
                 )
-            folder = Path(Peers().broadcast(str(folder), source=0))  # Each may have numbered its own.
+            # Ranks that looked for a free name at different moments may have found different ones.
+            folder = Path(distributed.Peers().broadcast(str(folder), source=0))
             fit(recipe, changes, folder, resume, log, _TRAINERS[settings.mode])
             dist.barrier()
     else:
@@ -71,7 +71,7 @@ def train(
             elif log is not None:
                 log(message)
 
-        _launch.supervise(_work, settings.workers, arguments, settings.timeout, _START_METHOD, listen)
+        distributed.supervise(_work, settings.workers, arguments, settings.timeout, _START_METHOD, listen)
     return load_run(folder)
 
 
@@ -89,10 +89,10 @@ def _work(recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool, l
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         if kind.leads():
-            _launch.tell(message if isinstance(message, Warning) else UserWarning(message))
+            distributed.tell(message if isinstance(message, Warning) else UserWarning(message))
 
     warnings.showwarning = show
-    fit(recipe, changes, folder, resume, _launch.tell if logs else None, kind)
+    fit(recipe, changes, folder, resume, distributed.tell if logs else None, kind)
 
 
 def _torchrun_size() -> int:

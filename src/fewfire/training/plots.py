@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from fewfire.events import Events, lists
-from fewfire.nn.profiling import Profile
+from fewfire.nn import Profile
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = ["activity", "confusion_matrix", "learning_curves", "operations", "raster"]
 
 _BLUE, _ORANGE, _GREY = "#1f63b5", "#d9730d", "#c3c9d1"
+# Beyond these, a confusion matrix has no room for the classes' names, for the counts, or for a whole name.
 _MOST_NAMES, _MOST_COUNTS, _LONGEST_NAME = 40, 20, 24
 Layers = Profile | Mapping[str, Mapping[str, Any]]
 
@@ -55,7 +56,8 @@ def confusion_matrix(
     if counts.shape != (len(classes),) * 2:
         raise ValueError(f"expected {len(classes)} x {len(classes)} counts, got {list(counts.shape)}")
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    ax.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="nearest")  # Shows rare errors.
+    # The square root darkens small shares, so that a rare error can be seen.
+    ax.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
     ax.set(xlabel="predicted", ylabel="true")
     if len(classes) <= _MOST_NAMES:
         names = [_short(name) for name in classes]
@@ -81,7 +83,7 @@ def raster(x: Events | Tensor, sample: int = 0, *, ax: Axes | None = None) -> Ax
         times, sources, values = (
             part[sent].numpy() for part in (entries.rows(), entries.indices, entries.values)
         )
-        size = float(np.clip(160 / np.sqrt(len(times) + 1), 1.2, 4))  # Many dots must not merge.
+        size = float(np.clip(160 / np.sqrt(len(times) + 1), 1.2, 4))  # More dots are smaller, or they merge.
         for chosen, colour in [(values > 0, _BLUE), (values < 0, _ORANGE)]:
             ax.plot(times[chosen], sources[chosen], ".", color=colour, ms=size, mew=0, rasterized=True)
     else:

@@ -5,8 +5,9 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from fewfire._schema import suggest
 from fewfire.data._files import natural, text_of
-from fewfire.data._settings import Settings, suggest
+from fewfire.data._settings import Settings
 from fewfire.data.formats.tables import key_of
 from fewfire.data.sources.items import Item, lot
 

@@ -1,0 +1,1 @@
+"""How a model is trained: its epochs, its updates and the checks on both."""

@@ -1,0 +1,177 @@
+"""One process's way through a run: the data, the first model, the epochs and their saves."""
+
+import contextlib
+import dataclasses
+import math
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewfire import data, nn
+from fewfire.data import Splits
+from fewfire.events import Events
+from fewfire.training.loop import health
+from fewfire.training.loop.trainer import Log, Trainer, run_epoch
+from fewfire.training.recipes.capacity import check_fits, explaining_memory
+from fewfire.training.recipes.models import build_model, device_of, to_device, widths_of
+from fewfire.training.recipes.recipe import Recipe
+from fewfire.training.recipes.settings import SPIKING
+from fewfire.training.report import results
+from fewfire.training.runs import folders, storage
+from fewfire.training.runs.progress import Progress, fingerprint
+from fewfire.training.runs.run import Run, evaluate, running, save_model
+
+_PROBE_SAMPLES = 32  # More would steady the firing rates, and slow calibration and each epoch's check.
+_MOST_GROUPS_NAMED = 4
+
+
+def fit(
+    recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool, log: Log | None, kind: type[Trainer]
+) -> Run | None:
+    """The part of `train` that every process runs. Only the leader writes, and gets the run back."""
+    leads = kind.leads()
+    log = log if leads else None
+    with contextlib.ExitStack() as stack:
+        progress = None
+        if resume and (folder / folders.STATE).exists():
+            stack.enter_context(folders.claimed(folder) if leads else contextlib.nullcontext())
+            progress = Progress.load(folder).resumed(recipe, changes)
+        elif leads:
+            folders.check_free(folder)
+        recipe = progress.recipe if progress else recipe.replace(changes)
+        device_of(recipe)  # Refuses a wrong device before the data is read.
+        splits = _load(recipe, progress, log)
+        recipe = dataclasses.replace(recipe, data=splits.settings)
+        check_fits(recipe)
+        stack.enter_context(running(recipe))
+        stack.enter_context(explaining_memory(recipe, splits.train, splits.validation, splits.test))
+        model = initial_model(recipe, splits, progress.weights if progress else None)
+        trainer = kind(recipe, model)
+        if progress:
+            trainer.load_state(progress.trainer)
+        else:
+            progress = Progress(recipe, changes, fingerprint(splits), weights=_copy(model))
+            if leads:
+                stack.enter_context(folders.claimed(folder))
+                folders.check_free(folder)  # Another run may have taken it while the data was read.
+        if leads:
+            progress.save(folder)  # First, since it marks the folder as a run that can be resumed.
+            recipe.write(folder / folders.RECIPE)
+        if log:
+            widths = "-".join(map(str, (*widths_of(recipe), len(splits.classes))))
+            size = sum(parameter.numel() for parameter in model.parameters())
+            start = f"resuming after epoch {len(progress.history)}" if progress.history else "training"
+            log(f"model: {widths} {recipe.model.cell}, {size:,} parameters; {start} in {folder}")
+        _epochs(trainer, splits, progress, folder, log)
+        if not leads:
+            return None
+        model.load_state_dict(progress.best)
+        save_model(folder, recipe, progress.best)
+        run = Run(folder, recipe, model.eval())
+        results.write(run, splits, progress.history, progress.best_epoch)
+        return run
+
+
+def initial_model(recipe: Recipe, splits: Splits, weights: storage.Tensors | None = None) -> nn.Sequential:
+    """The recipe's model on its device, with `weights`, or else drawn from the seed and calibrated."""
+    torch.manual_seed(recipe.train.seed)
+    model = build_model(recipe).to(device_of(recipe))
+    if weights is not None:
+        model.load_state_dict(weights)
+    elif recipe.model.cell in SPIKING and recipe.train.calibrate:
+        probe = _probe(recipe, splits)
+        calibrate(model, recipe, probe.x, probe.lengths)
+    return model
+
+
+def calibrate(model: nn.Sequential, recipe: Recipe, x: Events | Tensor, lengths: Tensor | None) -> None:
+    try:
+        nn.calibrate(model.eval(), x, recipe.train.calibrate, lengths=lengths)
+    except ValueError as error:
+        raise ValueError(
+            f"train.calibrate = {recipe.train.calibrate:g} failed: {error}. The batch has {len(x):,} steps "
+            f"of data.dt = {recipe.data.dt:g}, and model.threshold is {recipe.model.threshold:g}; change one "
+            "of these, or set train.calibrate = 0"
+        ) from error
+
+
+def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
+    splits = data.load(recipe.data, recipe.path or None)
+    where = recipe.path or recipe.data.source
+    if len(splits.classes) < 2 or len(splits.train) == 0:
+        raise ValueError(
+            f"expected training samples of two classes or more in {where}, "
+            f"got {len(splits.train)} of {list(splits.classes)}"
+        )
+    if progress and progress.fingerprint != fingerprint(splits):
+        raise ValueError(f"cannot resume: the recordings in {where} are not those that the run began with")
+    if log:
+        sizes = (_size(getattr(splits, name), name) for name in ("train", "validation", "test"))
+        log(f"data: {recipe.data.source}, {len(splits.classes)} classes; {', '.join(sizes)}")
+    if len(splits.validation) == 0:
+        warnings.warn("there is no validation data, so the run keeps its last epoch", stacklevel=4)
+    elif recipe.data.group and not recipe.data.validation_groups and len(set(splits.validation.groups)) == 1:
+        warnings.warn(
+            f"validation is the one group {splits.validation.groups[0]!r}, and others may do much worse or "
+            "better; data.validation or data.validation_groups can add more",
+            stacklevel=4,
+        )
+    return splits
+
+
+def _size(samples: data.Samples, name: str) -> str:
+    groups = sorted(set(filter(None, samples.groups)))
+    named = ", ".join(groups) if len(groups) <= _MOST_GROUPS_NAMED else f"{len(groups):,} groups"
+    return f"{len(samples):,} {name}" + (f" ({named})" if groups else "")
+
+
+def _epochs(trainer: Trainer, splits: Splits, progress: Progress, folder: Path, log: Log | None) -> None:
+    recipe, model = trainer.recipe, trainer.model
+    watch = health.Watch(model, recipe, _probe(recipe, splits))
+    if trainer.leads():
+        watch.check()
+    for epoch in range(len(progress.history), recipe.train.epochs):
+        start = time.perf_counter()
+        try:
+            totals = run_epoch(trainer, splits.train, epoch, bar=log is not None)
+            progress.trainer = trainer.state()
+            if not trainer.leads():
+                continue
+            entry = totals.entry(epoch) | _validate(trainer, splits)
+        except FloatingPointError as error:
+            raise FloatingPointError(
+                f"stopped in epoch {epoch + 1} because {error}. The last save is intact; "
+                "try a lower train.learning_rate"
+            ) from None
+        entry = {**entry, "firing_rates": watch.check(), "seconds": time.perf_counter() - start}
+        progress.weights = _copy(model)
+        improved = progress.record(entry)
+        progress.save(folder)
+        if improved:
+            save_model(folder, recipe, progress.best)
+        if log:
+            log(results.epoch_line(entry, recipe.train.epochs) + " *" * improved)
+
+
+def _validate(trainer: Trainer, splits: Splits) -> dict[str, float]:
+    if len(splits.validation) == 0:
+        return {}
+    result = evaluate(trainer.model, trainer.recipe, splits.validation)
+    if not math.isfinite(result.loss):
+        cause = health.blame(trainer.model, _probe(trainer.recipe, splits))
+        raise FloatingPointError(f"the validation loss is not finite: {cause}")
+    return {"validation_loss": result.loss, "validation_accuracy": result.accuracy}
+
+
+def _probe(recipe: Recipe, splits: Splits) -> data.Batch:
+    """A fixed batch, on which to set and to watch firing rates."""
+    chosen = results.spread(splits.train, _PROBE_SAMPLES)
+    return to_device(results.cropped(chosen.batch(range(len(chosen)))), recipe)
+
+
+def _copy(model: torch.nn.Module) -> storage.Tensors:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}

@@ -1,0 +1,164 @@
+"""How batches become updates."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fewfire import nn
+from fewfire.data import Batch, Samples
+from fewfire.surrogate import Cutoff
+from fewfire.training.loop import health
+from fewfire.training.loop.optimizer import (
+    Optimizer,
+    clip,
+    flatten_state,
+    gradient_norm,
+    learning_rate,
+    restore_state,
+)
+from fewfire.training.recipes.models import to_device, within_memory
+from fewfire.training.recipes.recipe import Recipe
+from fewfire.training.runs.storage import Tensors
+
+Log = Callable[[str], None]
+
+
+class Totals(NamedTuple):
+    """Sums over samples."""
+
+    loss: float = 0.0
+    correct: int = 0
+    samples: int = 0
+
+    def entry(self, epoch: int) -> dict[str, Any]:
+        """The start of an epoch's record in a run's history."""
+        means = {"train_loss": self.loss / self.samples, "train_accuracy": self.correct / self.samples}
+        return {"epoch": epoch + 1, **means}
+
+
+class Trainer:
+    """Trains in one process.
+
+    A subclass can spread the work over several. Each then runs the same loop with the same seeds, and so
+    calls these methods in the same order with the same arguments.
+    """
+
+    @staticmethod
+    def leads() -> bool:
+        """Whether this process validates, saves and prints."""
+        return True
+
+    def __init__(self, recipe: Recipe, model: nn.Sequential) -> None:
+        self.recipe, self.model = recipe, model
+        self.network = within_memory(model, recipe)
+        self.optimizer = Optimizer(model.parameters(), recipe.train)
+        self.totals = Totals()
+
+    def share(self, indices: Sequence[int]) -> Sequence[int]:
+        """The samples of a batch that this process loads; at least one."""
+        return indices
+
+    def step(self, batch: Batch, indices: Sequence[int], learning_rate: float) -> None:
+        """One update. `indices` are those of the whole batch, and `batch` holds this process's share."""
+        self.optimizer.zero_grad()
+        logits, state = self.network(batch.x, lengths=batch.lengths)
+        loss = self.loss(logits, batch.labels, indices) + self.penalty(state)
+        loss.backward()
+        self.count(loss, logits, batch.labels)
+        self.update(batch, learning_rate)
+
+    def drain(self) -> Totals:
+        """Ends an epoch: finishes all work, and leaves the whole weights in the leader's `model`."""
+        totals, self.totals = self.totals, Totals()
+        return totals
+
+    def state(self) -> Tensors:
+        """What a resumed run needs besides the weights. Called after `drain`; the leader's is saved."""
+        return flatten_state([self.optimizer], dict(self.model.named_parameters()))
+
+    def load_state(self, tensors: Tensors) -> None:
+        restore_state([self.optimizer], dict(self.model.named_parameters()), tensors)
+
+    def loss(self, logits: Tensor, labels: Tensor, indices: Sequence[int]) -> Tensor:
+        return cross_entropy(logits, labels, label_smoothing=self.recipe.train.label_smoothing)
+
+    def penalty(self, state: Any) -> Tensor | float:
+        settings = self.recipe.train
+        if not any(getattr(module, "track_activity", False) for module in self.network.modules()):
+            return 0.0
+        if settings.rate_penalty:
+            return settings.rate_penalty * nn.rate_penalty(state, settings.target_rate)
+        return settings.delta_penalty * nn.delta_penalty(state)
+
+    def count(self, loss: Tensor, logits: Tensor, labels: Tensor) -> None:
+        so_far, correct = self.totals, int((logits.argmax(1) == labels).sum())
+        self.totals = Totals(
+            so_far.loss + loss.item() * len(labels), so_far.correct + correct, so_far.samples + len(labels)
+        )
+
+    def gradient_norm(self) -> Tensor:
+        return gradient_norm(self.optimizer.parameters)
+
+    def blame(self, batch: Batch) -> str:
+        """Says where the numbers stop being finite."""
+        return health.blame(self.model, batch)
+
+    def update(self, batch: Batch, learning_rate: float) -> None:
+        """Clips and applies the gradient, unless it or the loss is not finite."""
+        norm = self.gradient_norm()
+        if not math.isfinite(self.totals.loss + norm.item()):
+            what = "gradient" if math.isfinite(self.totals.loss) else "loss"
+            raise FloatingPointError(f"the {what} is not finite: {self.blame(batch)}")
+        clip(self.optimizer.parameters, norm, self.recipe.train)
+        self.optimizer.step(learning_rate)
+
+
+def run_epoch(trainer: Trainer, samples: Samples, epoch: int, bar: bool = False) -> Totals:
+    """Everything random is a function of the seed and the epoch, so a save needs no generator's state."""
+    from tqdm import tqdm
+
+    settings, model = trainer.recipe.train, trainer.model
+    random = np.random.default_rng([settings.seed, epoch])
+    torch.manual_seed(int(random.integers(2**63)))
+    order = random.permutation(len(samples)).tolist()
+    groups = [order[k : k + settings.batch_size] for k in range(0, len(order), settings.batch_size)]
+    device, augmented = torch.device(settings.device), samples.augmented(settings.seed, epoch)
+    shares = map(trainer.share, groups)
+    # On the CPU a loading thread would take a core from the kernels, which costs more than it hides.
+    batches = map(augmented.batch, shares) if device.type == "cpu" else _prefetched(augmented, shares)
+    cutoffs: dict[Any, Cutoff] = {
+        layer: cut
+        for layer in model.modules()
+        if settings.anneal and isinstance(cut := getattr(layer, "surrogate", None), Cutoff)
+    }
+    model.train()
+    try:
+        with tqdm(groups, f"epoch {epoch + 1}", leave=False, delay=1, disable=None if bar else True) as shown:
+            for update, (indices, batch) in enumerate(zip(shown, batches, strict=True), epoch * len(groups)):
+                for layer, cut in cutoffs.items():
+                    layer.surrogate = cut.annealed(update)
+                rate = learning_rate(settings, update, settings.epochs * len(groups))
+                trainer.step(to_device(batch, trainer.recipe), indices, rate)
+        return trainer.drain()
+    finally:
+        for layer, cut in cutoffs.items():
+            layer.surrogate = cut
+
+
+def _prefetched(samples: Samples, groups: Iterable[Sequence[int]]) -> Iterator[Batch]:
+    """Builds the next batch on another thread while the present one trains."""
+    with ThreadPoolExecutor(1) as loader:
+        ready = None
+        for indices in groups:
+            coming = loader.submit(samples.batch, indices)
+            if ready is not None:
+                yield ready.result()
+            ready = coming
+        if ready is not None:
+            yield ready.result()

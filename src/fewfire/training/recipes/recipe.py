@@ -1,0 +1,176 @@
+"""A recipe: the data, the model and the training of one run, as plain values."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fewfire import _schema
+from fewfire._atomic import write_atomically
+from fewfire._schema import meanings, suggest
+from fewfire.data import MAX_STEPS, Settings
+from fewfire.training.recipes import toml
+from fewfire.training.recipes.settings import DELTA, ModelSettings, ParallelSettings, TrainSettings
+
+PathLike = str | os.PathLike[str]
+VERSION = 1
+_FOLDER = Path(__file__).parent
+RECIPES = tuple(sorted(file.stem for file in _FOLDER.glob("*.toml")))
+
+# In the order in which a key without its section is looked up.
+_KEYS = {
+    "train": tuple(TrainSettings.__dataclass_fields__),
+    "model": tuple(ModelSettings.__dataclass_fields__),
+    "data": ("path", *Settings.__dataclass_fields__),
+    "parallel": tuple(ParallelSettings.__dataclass_fields__),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Make one with `Recipe.read` or `Recipe.from_dict`. `path` is the data's folder, if it has one."""
+
+    data: Settings
+    model: ModelSettings
+    train: TrainSettings
+    path: str = ""
+    parallel: ParallelSettings = dataclasses.field(default_factory=ParallelSettings)
+
+    @staticmethod
+    def read(source: PathLike) -> Recipe:
+        """The built-in recipe of that name, or the one in that TOML file."""
+        file = locate(source)
+        try:
+            recipe = Recipe.from_dict(toml.read(file))
+        except ValueError as error:
+            raise ValueError(f"{source}: {error}") from None
+        if not recipe.path:
+            return recipe
+        return dataclasses.replace(
+            recipe, path=os.path.abspath(file.parent / os.path.expanduser(recipe.path))
+        )
+
+    @staticmethod
+    def from_dict(values: Mapping[str, Any]) -> Recipe:
+        """From `{"data": {...}, "model": {...}, "train": {...}}`. Only `data.source` is required."""
+        sections = _checked_sections(values)
+        data, model = sections["data"], sections["model"]
+        path = data.pop("path", "")
+        if not isinstance(path, str):
+            raise ValueError(f"expected data.path to be a path in quotes, got {path!r}")
+        if any(character < " " for character in path):
+            raise ValueError(f"data.path reads as {path!r}; write a path with / or in single quotes")
+        if "source" not in data:
+            raise ValueError('expected a [data] section with a source, such as source = "digits"')
+        cell = ModelSettings(cell=model.get("cell", ModelSettings.cell)).cell
+        if cell in DELTA:
+            model.setdefault("threshold", 0.1)
+        if idle := _idle(sections, cell):
+            names = ", ".join(f"{section}.{key}" for section, key in idle)
+            warnings.warn(f"the cell {cell!r} has no use for {names}", stacklevel=2)
+        for section, key in idle:
+            del sections[section][key]
+        train, parallel = TrainSettings(**sections["train"]), ParallelSettings(**sections["parallel"])
+        return Recipe(Settings.of(**data), ModelSettings(**model), train, path, parallel)
+
+    def replace(self, changes: Mapping[str, Any]) -> Recipe:
+        """A copy with changes such as `{"model.cell": "egru", "epochs": 5}`."""
+        named, values = with_full_keys(changes), self.to_dict()
+        cell = ModelSettings(cell=named.get("model.cell", self.model.cell)).cell
+        for section, key in _idle(values, cell):
+            del values[section][key]
+        if (cell in DELTA) != (self.model.cell in DELTA):  # The two kinds of threshold share only a name.
+            values["model"].pop("threshold", None)
+        for name, value in named.items():
+            section, key = name.split(".")
+            if key == "path" and isinstance(value, str | os.PathLike) and value:
+                value = os.path.abspath(os.path.expanduser(value))
+            values.setdefault(section, {})[key] = value
+        return Recipe.from_dict(values)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every setting that applies, such that `Recipe.from_dict(r.to_dict()) == r`."""
+        data = {"source": self.data.source} | ({"path": self.path} if self.path else {})
+        sections = {name: _schema.values(each, self.model.cell) for name, each in self._sections().items()}
+        return {"version": VERSION, "data": data | self.data.to_dict(), **sections}
+
+    def to_toml(self) -> str:
+        """The text of a recipe file, with a comment on each setting."""
+        comments = {name: meanings(each, self.model.cell) for name, each in self._sections().items()}
+        comments["data"] = self.data.describe() | {"path": "the data's folder or list, relative to this file"}
+        return toml.write(self.to_dict(), comments)
+
+    def write(self, file: PathLike) -> None:
+        write_atomically(Path(file), self.to_toml())
+
+    def _sections(self) -> dict[str, Any]:
+        """Those after [data] that a file of this recipe has."""
+        parallel = {} if self.parallel == ParallelSettings() else {"parallel": self.parallel}
+        return {"model": self.model, "train": self.train, **parallel}
+
+
+def saved_recipe(values: Mapping[str, Any]) -> Recipe:
+    """The recipe in a run's files. One that has no `data.max_steps` was trained on whole recordings."""
+    return Recipe.from_dict({**values, "data": {"max_steps": MAX_STEPS, **values["data"]}})
+
+
+def locate(source: PathLike) -> Path:
+    """The file of a recipe."""
+    if source in RECIPES:
+        return _FOLDER / f"{source}.toml"
+    file = Path(source).expanduser()
+    if file.is_dir() or file.suffix.lower() in (".csv", ".tsv"):
+        what = "a folder" if file.is_dir() else "a table"
+        raise ValueError(f"{source} is {what}, not a recipe; `fewfire recipe DATA` writes one for your data")
+    if not file.exists():
+        hint = "" if file.suffix or len(file.parts) > 1 else f"; {suggest(source, RECIPES)}"
+        raise FileNotFoundError(f"there is no recipe file or built-in recipe {str(source)!r}{hint}")
+    return file
+
+
+def with_full_keys(changes: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {_full_key(key): value for key, value in (changes or {}).items()}
+
+
+def _full_key(name: str) -> str:
+    """`name` as section.key. A misspelt name raises and suggests the nearest."""
+    section, _, key = name.rpartition(".")
+    homes = [home for home, keys in _KEYS.items() if key in keys]
+    if homes and (not section or section in homes):
+        return f"{section or homes[0]}.{key}"
+    if homes:
+        raise ValueError(f"unknown recipe key {name!r}; did you mean '{homes[0]}.{key}'?")
+    known = _KEYS.get(section) or [key for keys in _KEYS.values() for key in keys]
+    raise ValueError(f"unknown recipe key {name!r}; {suggest(_SYNONYMS.get(key, key), known)}")
+
+
+# Other libraries' names, which no measure of spelling would match.
+_SYNONYMS = {"lr": "learning_rate", "theta": "threshold", "neuron": "cell", "layers": "hidden"}
+
+
+def _checked_sections(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    if (version := values.get("version", VERSION)) != VERSION:
+        raise ValueError(f"expected version = {VERSION}, which this fewfire reads, got version {version!r}")
+    for section, table in values.items():
+        if section == "version":
+            continue
+        if section not in _KEYS and isinstance(table, Mapping):
+            raise ValueError(f"unknown section [{section}]; {suggest(section, _KEYS)}")
+        if section not in _KEYS:
+            raise ValueError(f"the key {section!r} belongs under [{_full_key(section).split('.')[0]}]")
+        if not isinstance(table, Mapping):
+            raise ValueError(f"expected {section} to be a section, [{section}], got {table!r}")
+        for key in table:
+            _full_key(f"{section}.{key}")
+    return {section: dict(values.get(section, {})) for section in _KEYS}
+
+
+def _idle(sections: Mapping[str, Any], cell: str) -> list[tuple[str, str]]:
+    """The (section, key) of each setting that is given, and that this cell has no use for."""
+    used = {"model": meanings(ModelSettings, cell), "train": meanings(TrainSettings, cell)}
+    return [(name, key) for name, keys in used.items() for key in sections[name] if key not in keys]

@@ -1,0 +1,104 @@
+"""The [model], [train] and [parallel] sections of a recipe: each key's default, meaning and range."""
+
+from dataclasses import dataclass
+
+from fewfire._schema import check, key
+from fewfire.checkpoint import parse_size
+
+LEAKY = ("lif", "cuba-lif", "alif")
+SPIKING = (*LEAKY, "adlif")
+FIRING = (*SPIKING, "egru")
+DELTA = ("delta-lstm", "delta-gru", "delta-rnn")
+CELLS = (*FIRING, *DELTA, "lstm", "gru")
+SURROGATES = ("default", "boxcar", "triangle", "superspike", "atan", "sigmoid")
+MODES = ("data", "pipeline", "shard")
+PREDICTIONS = ("weights", "velocity", "none")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    cell: str = key("lif", ", ".join(CELLS), CELLS)
+    hidden: tuple[int, ...] = key((128,), "the width of each hidden layer", (1, 2**20))
+    recurrent: bool = key(False, "feed each layer's spikes back into it", only=SPIKING)
+    bias: bool = key(False, "add a learned current to each neuron", only=SPIKING)
+    threshold: float = key(
+        1.0, "the potential that fires, or the change that a Delta cell sends", (0.0, 1e6), SPIKING + DELTA
+    )
+    reset: str = key("subtract", '"subtract" the threshold, or go to "zero"', ("subtract", "zero"), LEAKY)
+    beta: float = key(0.9, "share of the potential kept each step", (0.0, 1.0), LEAKY)
+    alpha: float = key(0.8, "share of the synaptic current kept each step", (0.0, 1.0), ("cuba-lif",))
+    rho: float = key(0.97, "share of the adaptation kept each step", (0.0, 1.0), ("alif",))
+    kappa: float = key(0.2, "how much a spike raises the threshold", (0.0, 1e6), ("alif",))
+    learn: bool = key(False, "train each neuron's decays and threshold", only=LEAKY)
+    tau_u: tuple[float, ...] = key(
+        (5.0, 25.0), "range of the potential's time constant, in steps", (1e-3, 1e9), ("adlif",)
+    )
+    tau_w: tuple[float, ...] = key((60.0, 300.0), "the same for the adaptation", (1e-3, 1e9), ("adlif",))
+    q: float = key(120.0, "the strength of the adaptation", (0.0, 1e6), ("adlif",))
+    surrogate: str = key("default", ", ".join(SURROGATES), SURROGATES, FIRING)
+    surrogate_shape: tuple[float, ...] = key(
+        (), "its arguments, such as [width, height]", (1e-6, 1e6), FIRING
+    )
+    cutoff: float = key(0.0, "no gradient from this far below threshold; 0 for no cut", (0.0, 1e6), FIRING)
+    cap: int = key(0, "the most entries in a step's list; 0 for no cap", (0, 2**31 - 1), FIRING)
+    dropout: float = key(0.0, "share of each layer's output dropped in training", (0.0, 0.99))
+    readout: str = key("mean", "mean, max, last or softmax, over time", ("mean", "max", "last", "softmax"))
+    readout_beta: float = key(0.9, "share of the readout's potential kept each step", (0.0, 1.0))
+
+    def __post_init__(self) -> None:
+        check(self, "model.")
+        if not self.hidden:
+            raise ValueError("expected model.hidden to list at least one width, such as [128]")
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    epochs: int = key(20, "passes over the training data", (1, 10**6))
+    batch_size: int = key(32, "samples in one update", (1, 2**20))
+    optimizer: str = key("adamw", "adamw or sgd", ("adamw", "sgd"))
+    learning_rate: float = key(0.002, "at its peak", (0.0, 1e6))
+    momentum: float = key(0.9, "SGD's momentum, or AdamW's first beta", (0.0, 0.9999))
+    weight_decay: float = key(0.01, "on weight matrices only", (0.0, 100.0))
+    schedule: str = key("cosine", '"cosine" decay to zero, or "constant"', ("cosine", "constant"))
+    warmup: float = key(0.05, "share of the updates over which the rate first rises", (0.0, 1.0))
+    clip: float = key(1.0, "the largest norm of a gradient; 0 for no limit", (0.0, 1e9))
+    label_smoothing: float = key(0.1, "share of each target spread over all classes", (0.0, 0.9))
+    calibrate: float = key(
+        0.05, "first rescale the weights to fire at this rate; 0 not to", (0.0, 0.9), SPIKING
+    )
+    anneal: bool = key(True, "the cutoff starts far away, and halves its distance each batch", only=FIRING)
+    rate_penalty: float = key(0.0, "weight of the mean of (firing rate - target_rate)^2", (0.0, 1e9), FIRING)
+    target_rate: float = key(0.0, "in spikes a neuron and step", (0.0, 1.0), FIRING)
+    delta_penalty: float = key(0.0, "weight of the mean size of the hidden changes sent", (0.0, 1e9), DELTA)
+    keep: str = key(
+        "loss", 'keep the epoch with the best validation "loss" or "accuracy"', ("loss", "accuracy")
+    )
+    seed: int = key(0, "decides the first weights, the order of samples and all noise", (0, 2**63 - 1))
+    memory: str = key("", 'recompute steps to fit a budget such as "256MB"; empty for none')
+    device: str = key("cpu", "a torch device, such as cpu or cuda")
+    backend: str = key("auto", "auto, cpu, triton or reference", ("auto", "cpu", "triton", "reference"))
+
+    def __post_init__(self) -> None:
+        check(self, "train.")
+        if not self.memory:
+            return
+        try:
+            parse_size(self.memory)
+        except ValueError as error:
+            raise ValueError(f"train.memory: {error}") from None
+
+
+@dataclass(frozen=True)
+class ParallelSettings:
+    workers: int = key(1, "processes to train on; under torchrun, as many as it starts", (1, 2**16))
+    mode: str = key("data", "split the batch (data), layers (pipeline) or neurons (shard)", MODES)
+    timeout: float = key(300.0, "seconds that one worker may keep another waiting", (1.0, 1e7))
+    stages: tuple[int, ...] = key((), "pipeline: the layers in each stage; [] to measure", (1, 2**16))
+    compensate: bool = key(True, "pipeline with sgd: Spike Compensation")
+    predict: str = key("weights", "pipeline with sgd: weights, velocity or none", PREDICTIONS)
+    stash: bool = key(False, "pipeline: backward passes read the forward pass's weights")
+    accumulate: int = key(0, "pipeline: fill and drain, this many batches an update; 0 not to", (0, 2**20))
+    simulate: bool = key(False, "pipeline: run all the stages in one process")
+
+    def __post_init__(self) -> None:
+        check(self, "parallel.")

@@ -1,0 +1,1 @@
+"""The figures of a finished run, and the page that shows them."""

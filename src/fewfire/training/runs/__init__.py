@@ -1,0 +1,1 @@
+"""What training leaves in a folder, and how it is loaded, used and resumed."""

@@ -1,0 +1,99 @@
+"""How far a run has come: what is saved after each epoch, and read back to resume."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fewfire.data import Splits
+from fewfire.training.recipes.recipe import Recipe, saved_recipe
+from fewfire.training.runs import folders, storage
+from fewfire.training.runs.storage import Tensors
+
+# Settings that a resumed run may change, since the updates made so far do not depend on them.
+_MAY_CHANGE = {"data.path", "train.epochs", "train.device", "train.backend", "train.memory"}
+_MAY_CHANGE |= {"parallel.workers", "parallel.timeout"}
+# Settings that the run learnt from its data, where the recipe that it began with left them empty.
+_FITTED = {"data.classes", "data.mean", "data.deviation", "data.max_steps", "data.sensor"}
+
+
+@dataclass
+class Progress:
+    recipe: Recipe
+    changes: dict[str, Any]  # What the caller changed in the recipe, so that a resume need not repeat it.
+    fingerprint: str
+    threads: int = field(default_factory=torch.get_num_threads)
+    history: list[dict[str, Any]] = field(default_factory=list)
+    best_epoch: int = 0
+    weights: Tensors = field(default_factory=dict)
+    best: Tensors = field(default_factory=dict)
+    trainer: Tensors = field(default_factory=dict)
+
+    def save(self, folder: Path) -> None:
+        """One file holds it all, so that its parts cannot be from different epochs."""
+        changes = {key: value for key, value in _flat(self.recipe).items() if key in self.changes}
+        info = {"recipe": self.recipe.to_dict(), "changes": changes}
+        info |= {name: getattr(self, name) for name in ("fingerprint", "threads", "history", "best_epoch")}
+        tensors = storage.pack(weights=self.weights, best=self.best, trainer=self.trainer)
+        storage.save(folder / folders.STATE, "resume", tensors, info)
+
+    @staticmethod
+    def load(folder: Path) -> Progress:
+        tensors, info = storage.load(folder / folders.STATE, "resume")
+        info |= {group: storage.unpack(tensors, group) for group in ("weights", "best", "trainer")}
+        return Progress(saved_recipe(info.pop("recipe")), **info)
+
+    def resumed(self, recipe: Recipe, changes: Mapping[str, Any]) -> Progress:
+        """This progress under `recipe` with `changes`, which must describe the same training."""
+        changes = self.changes | dict(changes)
+        saved, wanted = _flat(self.recipe), _flat(recipe.replace(changes))
+        for key, value in wanted.items():
+            if key not in _MAY_CHANGE and value != saved.get(key) and (value or key not in _FITTED):
+                raise ValueError(
+                    f"cannot resume with {key} = {value!r}: the run has {saved.get(key)!r}. "
+                    f"Only {', '.join(sorted(_MAY_CHANGE))} can change"
+                )
+        if wanted["train.epochs"] < len(self.history):
+            raise ValueError(
+                f"cannot resume to {wanted['train.epochs']} epochs: the run has {len(self.history)}"
+            )
+        if (threads := torch.get_num_threads()) != self.threads:
+            warnings.warn(
+                f"the run had {self.threads} threads and resumes with {threads}, so rounding may differ; "
+                f"set OMP_NUM_THREADS={self.threads} to repeat a straight run exactly",
+                stacklevel=3,
+            )
+        recipe = self.recipe.replace({key: wanted[key] for key in _MAY_CHANGE & wanted.keys()})
+        return dataclasses.replace(self, recipe=recipe, changes=changes, threads=threads)
+
+    def record(self, entry: dict[str, Any]) -> bool:
+        """Adds an epoch, and says whether it is the best so far. Without validation data, the last is."""
+        self.history.append(entry)
+        has_rival = self.best_epoch > 0 and "validation_accuracy" in entry
+        if has_rival and self._merit(entry) <= self._merit(self.history[self.best_epoch - 1]):
+            return False
+        self.best_epoch, self.best = len(self.history), self.weights
+        return True
+
+    def _merit(self, entry: Mapping[str, Any]) -> tuple[float, float]:
+        accuracy = entry["validation_accuracy"] if self.recipe.train.keep == "accuracy" else 0.0
+        return accuracy, -entry["validation_loss"]
+
+
+def fingerprint(splits: Splits) -> str:
+    """Of the names and labels of the samples that decide the weights."""
+    listed = [(part.names, part.labels.tolist()) for part in (splits.train, splits.validation)]
+    return hashlib.sha256(ascii(listed).encode()).hexdigest()
+
+
+def _flat(recipe: Recipe) -> dict[str, Any]:
+    values = recipe.to_dict() | {"parallel": dataclasses.asdict(recipe.parallel)}
+    sections = ("data", "model", "train", "parallel")
+    return {f"{name}.{key}": v for name in sections for key, v in values[name].items()}
