@@ -112,6 +112,98 @@ def test_a_saved_or_copied_optimiser_carries_on():
     assert torch.equal(second.predicted(w), reference.predicted(straight))
 
 
+@pytest.fixture(params=[1, 3], ids=["fused", "by torch"])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("predict", ["weights", "velocity"])
+@pytest.mark.parametrize("compensate", [True, False])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float64, 1e-14)])
+def test_weights_and_predictions_equal_a_float64_loop(threads, predict, compensate, dtype, tolerance):
+    lr, decay, (a, b) = 0.01, 0.05, (A, B) if compensate else (1, 0)
+    tensors = [torch.randn(37, 5), torch.randn(5, 37).T, torch.randn(()), torch.randn(0, 3)]
+    params = [torch.nn.Parameter(tensor.to(dtype)) for tensor in tensors]
+    optimizer = DelayedSGD(params, lr, M, D, compensate, predict, decay)
+    expected = [(p.detach().double().clone(), 0) for p in params]
+    for _ in range(10):
+        for p in params:
+            p.grad = torch.randn_like(p)
+        optimizer.step()
+        for k, (p, (before, v)) in enumerate(zip(params, expected, strict=True)):
+            g = p.grad.double() + decay * before
+            v = M * v + g
+            w = before - lr * (a * v + b * g)
+            ahead = w + D * (w - before) if predict == "weights" else w - lr * D * v
+            found = p.detach().double(), optimizer.predicted(p).double()
+            torch.testing.assert_close(found, (w, ahead), rtol=0, atol=tolerance)
+            expected[k] = w, v
+
+
+def stepped(predict):
+    w = torch.nn.Parameter(torch.randn(1001))
+    optimizer, w.grad = DelayedSGD([w], 0.1, M, 3, predict=predict), torch.randn(1001)
+    optimizer.step()
+    return w, optimizer
+
+
+@pytest.mark.parametrize("predict", ["weights", "velocity"])
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda w, optimizer: None,
+        lambda w, optimizer: w.detach().clamp_(min=0),
+        lambda w, optimizer: setattr(w, "data", torch.ones(1001)),
+        lambda w, optimizer: optimizer.param_groups[0].update(lr=0.3),
+        lambda w, optimizer: optimizer.param_groups[0].update(delay=1),
+        lambda w, optimizer: optimizer.predicted(w).zero_(),
+        lambda w, optimizer: optimizer.load_state_dict(
+            stepped(optimizer.defaults["predict"])[1].state_dict()
+        ),
+    ],
+    ids=["nothing", "clipped", "replaced", "lr", "delay", "overwritten", "loaded"],
+)
+def test_the_prediction_of_a_step_is_bit_for_bit_what_the_present_state_gives(threads, predict, then):
+    w, optimizer = stepped(predict)
+    then(w, optimizer)
+    restored = DelayedSGD([w], 1.0)
+    restored.load_state_dict(optimizer.state_dict())
+    assert torch.equal(optimizer.predicted(w), restored.predicted(w))
+
+
+def test_autograd_notices_a_step_and_state_of_another_shape_is_refused(threads):
+    w, optimizer = stepped("weights")
+    loss = w.square().sum()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    optimizer.state[w]["velocity"] = torch.zeros(7)
+    with pytest.raises(RuntimeError, match="size"):
+        optimizer.step()
+
+
+def test_state_saved_by_the_first_release_carries_on(threads):
+    group = {
+        "lr": 0.5,
+        "momentum": 0.5,
+        "delay": 1,
+        "weight_decay": 0.0,
+        "compensate": True,
+        "predict": "weights",
+    }
+    state = {0: {"velocity": torch.tensor([2.0]), "change": torch.tensor([-1.0])}}
+    w = torch.nn.Parameter(torch.tensor([4.0]))
+    optimizer, w.grad = DelayedSGD([w], 1.0), torch.tensor([1.0])
+    optimizer.load_state_dict({"state": state, "param_groups": [group | {"params": [0]}]})
+    assert optimizer.predicted(w).item() == 3
+    optimizer.step()
+    assert (w.item(), optimizer.predicted(w).item()) == (3, 2)
+    assert optimizer.state_dict()["state"][0].keys() == {"velocity", "change"}
+
+
 def test_scaling_keeps_each_samples_total_effect_and_the_momentums_half_life():
     lr, momentum = scale_to_batch(0.1, 0.9, reference=128, batch=1)
     assert momentum**128 == pytest.approx(0.9)

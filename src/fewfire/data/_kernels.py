@@ -3,7 +3,7 @@
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from fewfire.data._numba_cache import compiled
+from fewfire._numba_cache import compiled
 
 
 @compiled

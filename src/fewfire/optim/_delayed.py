@@ -4,11 +4,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-_PREDICTIONS = (None, "velocity", "weights")
+from fewfire import _torch
+
+# The entry of a parameter's state that each kind of prediction follows.
+_PREDICTIONS = {None: None, "velocity": "velocity", "weights": "change"}
+# The fused pass moves half the bytes that torch's operators do, but runs on one thread where they use all.
+_MOST_THREADS_TO_FUSE = 2
 
 
 class DelayedSGD(torch.optim.Optimizer):
@@ -38,12 +44,13 @@ class DelayedSGD(torch.optim.Optimizer):
         weight_decay: float = 0.0,
     ) -> None:
         self._group_numbers: dict[Tensor, int] = {}
+        self._ahead: dict[Tensor, tuple[Any, Tensor]] = {}  # What `step` predicted, with its premises.
         defaults = {"lr": lr, "momentum": momentum, "delay": delay, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"compensate": compensate, "predict": predict})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._group_numbers = {}
+        self._group_numbers, self._ahead = {}, {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         group = self.defaults | param_group
@@ -51,7 +58,7 @@ class DelayedSGD(torch.optim.Optimizer):
         for name in ("lr", "delay", "weight_decay"):
             if not 0 <= group[name] < math.inf:
                 raise ValueError(f"expected a finite {name} of 0 or more, got {group[name]!r}")
-        if group["predict"] not in _PREDICTIONS:
+        if group["predict"] not in list(_PREDICTIONS):
             raise ValueError(f"expected predict to be one of {list(_PREDICTIONS)}, got {group['predict']!r}")
         super().add_param_group(param_group)
 
@@ -59,10 +66,12 @@ class DelayedSGD(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        self._ahead.clear()
         for group in self.param_groups:
             for param in group["params"]:
                 if param.grad is not None:
-                    _update(param, param.grad, self.state[param], group)
+                    if (ahead := _update(param, param.grad.to_dense(), self.state[param], group)) is not None:
+                        self._ahead[param] = _premises(param, group), ahead
                 elif param in self.state:
                     self.state[param].pop("change", None)  # It stood still.
         return loss
@@ -74,33 +83,75 @@ class DelayedSGD(torch.optim.Optimizer):
             if param not in self._group_numbers:
                 raise ValueError("expected one of this optimiser's parameters")
         group, state = self.param_groups[self._group_numbers[param]], self.state.get(param, {})
-        weights, horizon = param.detach(), group["delay"]
-        if horizon and group["predict"] == "velocity" and "velocity" in state:
-            return weights.add(state["velocity"], alpha=-group["lr"] * horizon)
-        if horizon and group["predict"] == "weights" and "change" in state:
-            return weights.add(state["change"], alpha=horizon)
-        return weights
+        premises, ahead = self._ahead.pop(param, (None, param))  # Once only, as the caller may change it.
+        if premises == _premises(param, group):
+            return ahead
+        followed, reach = _prediction(group)
+        if followed not in state:
+            return param.detach()
+        # A product and then a sum round as the fused pass does, so a resumed run equals a straight one.
+        return state[followed].mul(reach).add_(param.detach())
 
 
-def _update(param: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:
-    lr, m, delay = float(group["lr"]), group["momentum"], group["delay"]
-    if grad.is_sparse:
-        grad = grad.to_dense()
-    if group["weight_decay"]:
-        grad = grad.add(param, alpha=group["weight_decay"])
-    if "velocity" not in state:
-        state["velocity"] = torch.zeros_like(param)
-    velocity = torch.add(grad, state["velocity"], alpha=m, out=state["velocity"])
-    a = m**delay if group["compensate"] else 1.0
+def _prediction(group: dict[str, Any]) -> tuple[str | None, float]:
+    """The entry of the state that is added to the weights, if any, and its multiple."""
+    followed = _PREDICTIONS[group["predict"]] if group["delay"] else None
+    return followed, group["delay"] * (-float(group["lr"]) if followed == "velocity" else 1)
+
+
+def _premises(param: Tensor, group: dict[str, Any]) -> tuple[Any, ...]:
+    """A prediction holds until one of these changes, as by a learning-rate schedule or by clipping."""
+    return param.data_ptr(), _torch.version(param), _prediction(group)
+
+
+def _update(param: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> Tensor | None:
+    """Returns the predicted weights, if they came at no further cost."""
+    lr, m, weight_decay = float(group["lr"]), group["momentum"], group["weight_decay"]
+    a = m ** group["delay"] if group["compensate"] else 1.0
     b = (1 - a) / (1 - m)
-    if delay and group["predict"] == "weights":
-        # Kept as it is applied: a difference of two weights would lose a small step to rounding.
-        change = state["change"] = torch.mul(velocity, -lr * a, out=state.get("change"))
+    followed, reach = _prediction(group)
+    for name in ("velocity", followed):
+        if name and name not in state:
+            state[name] = torch.zeros_like(param)
+    # The change is kept as it is applied: a difference of two weights would lose a small step to rounding.
+    velocity, change = state["velocity"], state["change"] if followed == "change" else None
+
+    if followed and _can_fuse(param, grad, velocity, state[followed]):
+        from fewfire.optim._kernel import update_and_predict
+
+        ahead = torch.empty_like(param)
+        arrays = [
+            x if x is None else x.detach().numpy().ravel() for x in (param, grad, velocity, change, ahead)
+        ]
+        factors = np.array([weight_decay, m, -lr * a, -lr * b, reach], ahead.numpy().dtype)
+        update_and_predict(*arrays, factors)
+        torch.autograd.graph.increment_version(param)
+        return ahead
+
+    if weight_decay:
+        grad = grad.add(param, alpha=weight_decay)
+    torch.add(grad, velocity, alpha=m, out=velocity)
+    if change is not None:
+        torch.mul(velocity, -lr * a, out=change)
         param.add_(change.add_(grad, alpha=-lr * b) if b else change)
     else:
         param.add_(velocity, alpha=-lr * a)
         if b:
             param.add_(grad, alpha=-lr * b)
+    return None
+
+
+def _can_fuse(param: Tensor, *others: Tensor) -> bool:
+    """The kernel checks no index, and a state that was loaded may have any shape."""
+    return (
+        torch.get_num_threads() <= _MOST_THREADS_TO_FUSE
+        and type(param) in (Tensor, torch.nn.Parameter)
+        and param.dtype in (torch.float32, torch.float64)
+        and all(
+            x.is_cpu and x.is_contiguous() and (x.shape, x.dtype) == (param.shape, param.dtype)
+            for x in (param, *others)
+        )
+    )
 
 
 def scale_to_batch(lr: float, momentum: float, reference: int, batch: int) -> tuple[float, float]:

@@ -1,7 +1,7 @@
 import numba
 import pytest
 
-from fewfire.data._numba_cache import compiled
+from fewfire._numba_cache import compiled
 
 
 def doubled(x):
