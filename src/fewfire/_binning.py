@@ -32,7 +32,7 @@ def bin_events(
     if wrong.any():
         raise ValueError(f"expected whole unit indices from 0 to {size - 1}, got {units[wrong][0]}")
 
-    bins = _bins(times, dt, t0)
+    bins = bins_of(times, dt, t0)
     if steps is None:
         steps = max(int(bins.max(initial=-1)) + 1, 0)
         if steps > MAX_STEPS:
@@ -47,11 +47,16 @@ def bin_events(
             f"the {steps} steps from t0={t0}",
             stacklevel=3,
         )
-    keys = bins[kept].astype(np.int64) * int(size) + units[kept].astype(np.int64)
-    keys, counts = np.unique(keys, return_counts=True)
-    offsets = np.zeros(int(steps) + 1, np.int64)
-    np.cumsum(np.bincount(keys // int(size), minlength=steps), out=offsets[1:])
-    return offsets, (keys % int(size)).astype(np.int32), counts
+    return count_events(bins[kept], units[kept], int(size), int(steps))
+
+
+def count_events(
+    bins: np.ndarray, units: np.ndarray, size: int, steps: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The same, for events that are known to lie within the steps and the size."""
+    keys, counts = np.unique(bins.astype(np.int64) * size + units.astype(np.int64), return_counts=True)
+    rows = keys // size
+    return np.searchsorted(rows, np.arange(steps + 1)), (keys - rows * size).astype(np.int32), counts
 
 
 def _array(values: Any) -> np.ndarray:
@@ -80,7 +85,7 @@ def _vector(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def _bins(times: np.ndarray, dt: float, t0: float) -> np.ndarray:
+def bins_of(times: np.ndarray, dt: float, t0: float) -> np.ndarray:
     """floor((t - t0) / dt), where a time that rounding left just short of an edge is on the edge."""
     if times.dtype.kind != "f" and dt == int(dt) and t0 == int(t0):
         if max(int(times.max(initial=0)), -int(times.min(initial=0)), abs(t0), dt) >= 2**62:

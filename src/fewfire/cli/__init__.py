@@ -5,7 +5,9 @@ Modules import what a command needs inside that command, so that `--help` is qui
 """
 
 import argparse
+import atexit
 import functools
+import gc
 import importlib
 import os
 import pkgutil
@@ -37,9 +39,23 @@ def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: obj
         print(f"fewfire: warning: {text}", file=sys.stderr)
 
 
+def _import_torch_quickly() -> None:
+    """Keeps the garbage collector away from torch's many objects, which live as long as the process.
+
+    It would otherwise search them again and again while they are made, and once more as Python exits.
+    """
+    gc.disable()
+    importlib.import_module("torch")
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.freeze)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
+        if argv is None:  # The process is ours, and not that of a program which calls this.
+            _import_torch_quickly()
         with warnings.catch_warnings():
             warnings.showwarning = functools.partial(_show_warning, set())
             return arguments.run(arguments) or 0

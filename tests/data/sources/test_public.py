@@ -13,6 +13,7 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import RidgeClassifier
 
 from fewfire.data import Settings, encode, load
+from fewfire.data.sources import digits
 from fewfire.data.sources.gesture import read_labels
 from tests.data.writers import (
     aedat_bytes,
@@ -219,3 +220,9 @@ def test_real_gesture_labels_and_clip(real_data):
     assert (
         clip.shape == (100, 1, 4608) and clip.sum() == (real_data / "dvs_clips/clip1.bin").stat().st_size // 5
     )
+
+
+def test_the_digits_are_those_that_scikit_learn_loads():
+    images, labels = digits._bundled()
+    theirs = load_digits()
+    assert np.array_equal(images * 16, theirs.images) and np.array_equal(labels, theirs.target)

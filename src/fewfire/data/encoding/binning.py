@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fewfire._binning import _bins, bin_events
+from fewfire._binning import bins_of, count_events
 from fewfire.data._settings import MAX_STEPS, TICKS_PER_SECOND, Settings
 from fewfire.data._sparse import Sparse, float_type
 from fewfire.data.formats.recording import FRAME, Recording, missing_unit
@@ -26,10 +26,10 @@ def bin_recording(
             f"times from {t0} to {t.max()} in steps of {dt:g} make {implied:,.0f} steps, and the limit is "
             f"{MAX_STEPS:,}; check the time unit, the origin and dt, set steps, or list the file in exclude"
         )
-    bins = _bins(t, dt, t0)
+    bins = bins_of(t, dt, t0)
     steps = steps or max(int(bins.max(initial=0)) + 1, 1)  # A model needs a step to answer, even to silence.
     kept = (bins >= 0) & (bins < steps)
-    sample = Sparse(*bin_events(bins[kept].astype(np.int64), units[kept], size, 1, 0, steps))
+    sample = Sparse(*count_events(bins[kept], units[kept], size, steps))
     return sample, len(t) - int(kept.sum())
 
 

@@ -4,6 +4,7 @@ import functools
 from fractions import Fraction
 
 import numpy as np
+import torch
 
 from fewfire.data._settings import MAX_STEPS, Settings
 from fewfire.data.formats.audio import check_size
@@ -13,8 +14,6 @@ _BLOCK = 4096  # Frames transformed at a time, which bounds memory.
 
 def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
     """`[T, bands]` levels in dB. Frame t is the window that ends with step t, so it never looks ahead."""
-    from scipy.fft import rfft
-
     window, size, filters = analysis_of(settings)
     hop, width = round(settings.dt * settings.sample_rate), len(window)
     check_size(len(wave) * settings.sample_rate // rate)
@@ -33,7 +32,8 @@ def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
     frames = np.lib.stride_tricks.sliding_window_view(padded, width)[hop::hop][:steps]
     power = np.empty((steps, settings.bands), np.float32)
     for start in range(0, steps, _BLOCK):
-        spectrum = rfft(frames[start : start + _BLOCK] * window, size)
+        # NumPy's transform takes over twice as long as torch's, and SciPy's is slow to import.
+        spectrum = torch.fft.rfft(torch.from_numpy(frames[start : start + _BLOCK] * window), size).numpy()
         power[start : start + _BLOCK] = (spectrum.real**2 + spectrum.imag**2) @ filters
     return 10 * np.log10(power + np.float32(10 ** (settings.floor / 10)))
 

@@ -1,6 +1,7 @@
 """Handwritten digits, seen by a simulated event camera that makes three saccades."""
 
 import functools
+import importlib.metadata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,10 +26,10 @@ def items() -> Iterator[Item]:
 @functools.cache
 def _bundled() -> tuple[np.ndarray, np.ndarray]:
     """scikit-learn's 1,797 images of 8 x 8 pixels, from 0 (paper) to 1 (ink), and their labels."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    return digits.images / 16, digits.target
+    # `load_digits` reads the same file, but importing scikit-learn takes as long as importing torch.
+    file = importlib.metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(file), np.int64, delimiter=",")
+    return table[:, :-1].reshape(-1, 8, 8) / 16, table[:, -1]
 
 
 def film(image: np.ndarray) -> Recording:
