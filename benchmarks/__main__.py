@@ -14,6 +14,7 @@ BENCHMARKS = {
     "speed": ("speed.run", "training steps beside PyTorch, JAX, snnTorch and SpikingJelly"),
     "speed-report": ("speed.report", "rewrites docs/speed.md from the stored results"),
     "revision": ("revision.run", "the working tree beside a git revision"),
+    "commands": ("revision.commands", "whole commands beside those of a git revision"),
     "loading": ("loading", "reading data sets and making batches"),
     "accuracy": ("accuracy", "the built-in recipes, surrogates and Delta RNNs"),
     "incremental": ("incremental", "teaching new classes"),

@@ -63,22 +63,29 @@ ROWS |= {
 
 
 def add_arguments(parser):
-    parser.add_argument("rows", nargs="*", type=_row_name, metavar="ROW", help=f"any of {', '.join(ROWS)}")
-    parser.add_argument("--against", default=RELEASE, metavar="REVISION", help="default: %(default)s")
+    parser.add_argument("rows", nargs="*", type=one_of(ROWS), metavar="ROW", help=f"any of {', '.join(ROWS)}")
     parser.add_argument("--quick", action="store_true", help="fewer and shorter turns; `first` only if named")
+    add_comparison(parser)
+
+
+def add_comparison(parser):
+    parser.add_argument("--against", default=RELEASE, metavar="REVISION", help="default: %(default)s")
     parser.add_argument("--threads", type=int, default=2, help="and as many cores (default: %(default)s)")
 
 
-def _row_name(text):
-    if text not in ROWS:
-        raise argparse.ArgumentTypeError(f"expected one of {', '.join(ROWS)}, got {text!r}")
-    return text
+def one_of(rows):
+    def checked(text):
+        if text not in rows:
+            raise argparse.ArgumentTypeError(f"expected one of {', '.join(rows)}, got {text!r}")
+        return text
+
+    return checked
 
 
 def run(args, output):
     names = args.rows or [name for name in ROWS if name != "first" or not args.quick]
     rounds, first_rounds, seconds = (3, 1, 0.1) if args.quick else (9, 2, 0.2)
-    _use_cores(args.threads)
+    use_cores(args.threads)
     print("{processor}, {threads} threads; Python {python}, torch {torch}".format(**machine()))
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -108,7 +115,7 @@ def run(args, output):
             add(name, *ratios)
 
 
-def _use_cores(count):
+def use_cores(count):
     """Workers inherit both limits. With more cores than threads, a busy process would be in nobody's way."""
     torch.set_num_threads(count)
     os.environ["OMP_NUM_THREADS"] = str(count)
