@@ -13,8 +13,8 @@ from fewfire.distributed import _wire
 
 Group = dist.ProcessGroup | None
 
-_TAG = 0xFF12E  # Apart from the user's own sends.
-_FIRST_CAPACITY = 1 << 16
+_TAG = 0xFF12E  # Any number that the user's own sends are unlikely to use.
+_FIRST_CAPACITY = 1 << 16  # Bytes. Enough for most messages at batch 1, and cheap to allocate for each.
 
 
 class RankError(ConnectionError):
@@ -93,6 +93,7 @@ class Channel:
 
 
 def _grown(capacity: int, size: int) -> int:
+    """Half as much again is spare, so that messages of about one size rarely need a second transfer."""
     return capacity if size <= capacity else size + size // 2
 
 

@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 
 MAX_WORKERS = 256
 _LOOPBACK = "127.0.0.1"
+_EXIT_SECONDS = 10  # For a worker that has sent its result to flush its files and end, before it is killed.
 
 _to_launcher: multiprocessing.connection.Connection | None = None  # Set in workers.
 
@@ -76,7 +77,7 @@ def supervise(
                 pipe.send_bytes(task)
         results = _collect(processes, pipes, store, listener)
         for process in processes:
-            process.join(10)
+            process.join(_EXIT_SECONDS)
         return results
     finally:
         for process, pipe in zip(processes, pipes, strict=False):
@@ -96,7 +97,7 @@ def _collect(
             try:
                 kind, value = pickle.loads(pipes[rank].recv_bytes())
             except (EOFError, ConnectionError):
-                kind, value = "error", RankError(_obituary(rank, processes[rank], store))
+                kind, value = "error", RankError(_cause_of_death(rank, processes[rank], store))
             if kind == "error":
                 errors.append(value)
             elif kind == "result":
@@ -108,7 +109,7 @@ def _collect(
     return [results[rank] for rank in range(len(processes))]
 
 
-def _obituary(rank: int, process: Any, store: dist.Store) -> str:
+def _cause_of_death(rank: int, process: Any, store: dist.Store) -> str:
     if store.check([_membership.VERDICT]):
         return store.get(_membership.VERDICT).decode()
     process.join(1)
@@ -132,7 +133,7 @@ def _work(pipe: Any, rank: int, workers: int, port: int, threads: int, timeout: 
             try:
                 result = function(*args)
             except Exception as error:
-                if not _membership.is_lost_contact(error):  # Now, to be ahead of the ranks that it fails.
+                if not _membership.is_lost_contact(error):  # Before the other ranks report losing this one.
                     reported = _report(error, rank)
                 raise
         _send("result", result)

@@ -25,10 +25,10 @@ TIMEOUT = 300.0
 VERDICT = "verdict"
 
 # All in seconds.
-_BEAT = 0.25
-_ROLL_CALL = 2.0
+_BEAT = 0.25  # Between heartbeats. A shorter time finds a fault sooner, and loads the store more.
+_ROLL_CALL = 2.0  # A rank with no heartbeat in this time counts as dead, so a slow one must fit in it.
 _GRACE = 3.0  # For a rank to leave by itself once the job is over.
-_ARRIVAL = 120.0  # At least, since ranks import and start at different speeds.
+_ARRIVAL = 120.0  # The least wait for all ranks to join, since they start at different speeds.
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _joins = itertools.count()

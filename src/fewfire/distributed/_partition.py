@@ -16,7 +16,7 @@ from fewfire.distributed._stage import call, cut, differentiable
 from fewfire.nn.base import Lengths, check_size
 from fewfire.optim import DelayedSGD
 
-_REPEATS = 4  # The fastest counts, which leaves out compilation.
+_REPEATS = 4  # Steps timed for each module. Only the fastest is used, since the first may compile.
 
 
 def balance(

@@ -57,7 +57,11 @@ class Weights:
             owner._parameters[name] = version[number]
 
     def refreshed(self, version: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
-        """Where autograd saves `version` or a view of it, backward reads the parameter as it is by then."""
+        """Makes backward passes read the newest weights, in place of those that their forward pass used.
+
+        Whenever autograd saves a tensor of `version`, or a view such as its transpose, the same view of the
+        parameter is saved instead. That one is exempt from the check for changes in place.
+        """
         # Autograd keeps `pack` for as long as the graph, so it must not hold `version` itself.
         sources = {_memory(tensor): p for tensor, p in zip(version, self.parameters, strict=True)}
         copied = version is not self.parameters

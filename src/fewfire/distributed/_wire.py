@@ -15,7 +15,7 @@ from torch import Tensor
 from fewfire.events import Events, from_lists, lists
 
 PREFIX = 16
-_ALIGNMENT = 16
+_ALIGNMENT = 16  # The widest element, a complex128, so that each array can be read where it lies.
 
 
 def encode(value: Any) -> np.ndarray:

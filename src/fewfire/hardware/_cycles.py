@@ -25,7 +25,8 @@ _ARRAY = 4  # from loading a beat to offering its result; a dot product takes on
 def _streaming_cycles(runs: np.ndarray, backward: bool, prefetch: int, latency: int, refused: float) -> float:
     """The forward or backward product, as runs of (beats, reads W, waits, feeds).
 
-    A run that waits needs the results of the last run that feeds the recurrence.
+    A run that waits needs the results of the last run that feeds the recurrence, which are `known` at that
+    cycle. `loads` is a ring of the cycles at which the last `prefetch` beats were loaded.
     """
     loads = np.full(prefetch, -np.inf)
     oldest = 0

@@ -9,13 +9,17 @@ from torch import Tensor
 
 from fewfire.hardware._config import DATA_MAX, DATA_MIN, MAX_SHIFT
 
+# Formats are fitted to the floating-point step, and the rounded step's values may be a little larger.
+_HEADROOM = 1.125
+_MOST_BITS = 100  # Keeps 2^bits within float32, however small the values are.
+
 
 def _fraction_bits(values: Tensor) -> int:
-    """The most that leave room for the largest of `values`, and an eighth more."""
+    """The most that leave room for the largest of `values`."""
     peak = values.abs().max().item()
     if not math.isfinite(peak):
         raise FloatingPointError("the layer's values or gradients are not finite")
-    return min(math.floor(math.log2(DATA_MAX / (1.125 * peak))), 100) if peak else 0
+    return min(math.floor(math.log2(DATA_MAX / (_HEADROOM * peak))), _MOST_BITS) if peak else 0
 
 
 class Formats(NamedTuple):

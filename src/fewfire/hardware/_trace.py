@@ -75,7 +75,7 @@ class Trace:
         return torch.stack(outputs)
 
     def differentiate(self, loss: Tensor) -> None:
-        """The gradient of a step's change of M is G, since that change stays in every later sum."""
+        """Finds G, the gradient of what each step adds to the running sums M, which all later steps keep."""
         gradients = torch.autograd.grad(loss, self._changes, retain_graph=True, materialize_grads=True)
         self.gradients = torch.stack(gradients)
         self._changes = []

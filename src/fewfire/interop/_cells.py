@@ -43,7 +43,8 @@ def _spikingjelly(state: Any, currents: Currents, p: Any) -> Step:
     else:
         u = state.u - state.u / p.tau + currents.total()
     d = u + p.v_reset - p.threshold
-    spike = fire(torch.where(d == 0, d + 1e-30, d), p.surrogate)  # It fires on the threshold too.
+    # SpikingJelly fires at the threshold and `fire` only above it, so a zero is nudged up.
+    spike = fire(torch.where(d == 0, d + 1e-30, d), p.surrogate)
     fired = spike.value.detach() if p.detach_reset else spike.value
     return Step({"u": u - fired * (p.threshold if p.reset == "subtract" else u)}, spike)
 

@@ -1,8 +1,9 @@
 """Assembles a `Sequential` from linear maps, stateless modules and neurons, in their order."""
 
+import contextlib
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +40,15 @@ class Clamped(Learned):
 
     def forward(self) -> Tensor:
         return self.raw.clamp(self.low, self.high)
+
+
+@contextlib.contextmanager
+def refusing(what: str, kinds: tuple[type[Exception], ...] = (ValueError,)) -> Iterator[None]:
+    """Raises errors of these kinds again as a `ValueError` that starts with what could not be done."""
+    try:
+        yield
+    except kinds as error:
+        raise ValueError(f"cannot {what}: {error}") from None
 
 
 def check_unaltered(module: torch.nn.Module, backward: bool) -> None:
@@ -97,7 +107,7 @@ class Chain:
         self.weight, self.bias, self._shape = weight, bias, (len(weight),)
 
     def flatten(self, start: int, end: int) -> None:
-        """Dimensions are a sample's. Between modules everything is flat anyway."""
+        """`start` and `end` count a sample's axes. Only the noted shape changes: the model's data is flat."""
         if self._shape is not None or (start, end) != (0, -1):
             self._shape = tuple(torch.empty(self.shape, device="meta").flatten(start, end).shape)
 

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from fewfire._atomic import replacing
 from fewfire.cells import spiking
 from fewfire.interop import _cells
-from fewfire.interop._chain import PerStep, check_unaltered
+from fewfire.interop._chain import PerStep, check_unaltered, refusing
 from fewfire.interop._nir_graph import check_dt, import_nir
 from fewfire.interop._nir_import import Scale
 from fewfire.nn import Checkpointed, Layer, Readout, Sequential
+
+_EXPORTED_CELLS = (spiking.LIF, spiking.CUBA_LIF, *_cells.NIR.values())
 
 
 def to_nir(model: torch.nn.Module, path: str | os.PathLike[str] | None = None, *, dt: float) -> Any:
@@ -24,24 +27,16 @@ def to_nir(model: torch.nn.Module, path: str | os.PathLike[str] | None = None, *
     """
     builder = _Builder(check_dt(dt))
     for name, part in model.named_modules():
-        try:
+        what = f"module {name}" if name else "the model"
+        with refusing(f"export {what}, {type(part).__name__}"):
             check_unaltered(part, backward=False)
-        except ValueError as error:
-            what = f"module {name}" if name else "the model"
-            raise ValueError(f"cannot export {what}, {type(part).__name__}: {error}") from None
     for index, module in enumerate(_unnested(model)):
-        try:
+        with refusing(f"export module {index}, {type(module).__name__}"):
             builder.add(str(index), module)
-        except ValueError as error:
-            raise ValueError(f"cannot export module {index}, {type(module).__name__}: {error}") from None
     graph = builder.finish()
     if path is not None:
-        partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
-        try:
+        with replacing(Path(path)) as partial:
             builder.nir.write(partial, graph)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
     return graph
 
 
@@ -157,11 +152,7 @@ class _Builder:
             raise ValueError('NIR cannot express a subtractive reset; train with reset="zero"')
         if layer.cap is not None:
             raise ValueError("NIR cannot express a cap on the spikes of a step")
-        if not isinstance(layer, Readout) and layer.cell not in (
-            spiking.LIF,
-            spiking.CUBA_LIF,
-            *_cells.NIR.values(),
-        ):
+        if not isinstance(layer, Readout) and layer.cell not in _EXPORTED_CELLS:
             raise ValueError("NIR has no neuron that equals its cell")
 
         def each(name: str, default: float = 0) -> np.ndarray:

@@ -9,7 +9,8 @@ from types import ModuleType
 from typing import Any
 
 Edges = list[tuple[str, str]]
-NEURONS = ("LIF", "CubaLIF", "IF", "LI", "CubaLI", "I")
+SPIKING = ("LIF", "CubaLIF", "IF")
+NEURONS = (*SPIKING, "LI", "CubaLI", "I")
 WEIGHTS = ("Linear", "Affine")
 
 
@@ -60,7 +61,7 @@ def ordered(graph: Any) -> Iterator[tuple[str, Any, Any]]:
     while name in left:
         following = targets[name]
         loops = [each for each in following if kind_of(nodes[each]) in WEIGHTS and targets[each] == [name]]
-        loop = loops[0] if loops and kind_of(nodes[name]) in NEURONS[:3] else None
+        loop = loops[0] if loops and kind_of(nodes[name]) in SPIKING else None
         left -= {name, loop}
         yield name, nodes[name], nodes.get(loop or "")
         following = [each for each in following if each != loop]

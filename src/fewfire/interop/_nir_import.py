@@ -9,11 +9,16 @@ import torch
 from torch import Tensor
 
 from fewfire.interop import _cells
-from fewfire.interop._chain import Chain, parameter
-from fewfire.interop._nir_graph import NEURONS, WEIGHTS, check_dt, kind_of, ordered, read
+from fewfire.interop._chain import Chain, parameter, refusing
+from fewfire.interop._nir_graph import NEURONS, SPIKING, WEIGHTS, check_dt, kind_of, ordered, read
 from fewfire.nn import LIF, CubaLIF, Layer, Readout, Sequential
 from fewfire.nn.spiking import DEFAULT_SURROGATE
 from fewfire.surrogate import Surrogate
+
+# A file may hold a time constant of one step as float32, which can round it to just below dt.
+_FLOAT32_ERROR = 1e-6
+# Export divides the gain by 1 - beta and import multiplies it back, which leaves a gain of 1 this far off.
+_FLOAT64_ERROR = 1e-15
 
 
 class Scale(torch.nn.Module):
@@ -37,14 +42,12 @@ def from_nir(graph: Any, dt: float | None = None, *, surrogate: Surrogate = DEFA
     (_, first, _), *rest = ordered(graph)
     chain = Chain(np.ravel(first.input_type["input"]).tolist(), torch.empty(0))
     for name, node, loop in rest:
-        try:
+        with refusing(f"import the {kind_of(node)} node {name!r}", (ValueError, IndexError)):
             _check_input(chain, node)
             if kind_of(node) in NEURONS:
                 _neurons(chain, node, loop, dt, surrogate)
             elif kind_of(node) != "Output":
                 _stateless(chain, node)
-        except (ValueError, IndexError) as error:
-            raise ValueError(f"cannot import the {kind_of(node)} node {name!r}: {error}") from None
     return chain.finish()
 
 
@@ -106,14 +109,14 @@ def _stateless(chain: Chain, node: Any) -> None:
 def _share(node: Any, name: str, dt: float) -> Tensor:
     """dt / tau: how far one step goes towards the resting value."""
     tau = _tensor(node, name)
-    if (tau < dt * (1 - 1e-6)).any():
+    if (tau < dt * (1 - _FLOAT32_ERROR)).any():
         raise ValueError(f"its {name} of {float(tau.min()):g} is shorter than a step; lower dt={dt:g}")
     return (dt / tau).clamp(max=1)
 
 
 def _neurons(chain: Chain, node: Any, loop: Any, dt: float, surrogate: Surrogate) -> None:
     kind = kind_of(node)
-    synaptic, spiking = kind.startswith("Cuba"), kind.endswith("F")
+    synaptic, spiking = kind.startswith("Cuba"), kind in SPIKING
     if kind in ("IF", "I"):
         values = {"beta": torch.ones(()), "gain": _tensor(node, "r") * dt}
     else:
@@ -136,7 +139,7 @@ def _neurons(chain: Chain, node: Any, loop: Any, dt: float, surrogate: Surrogate
         back, constants["gain"] = (_scaled(back[0], gain), _scaled(back[1], gain)), 1.0
     extras = {name: constants.pop(name) for name in ("gain", "v_leak", "v_reset")}
     plain = all(isinstance(value, float) for value in extras.values())
-    plain = plain and abs(extras["gain"] - 1) < 1e-15 and extras["v_leak"] == extras["v_reset"] == 0
+    plain = plain and abs(extras["gain"] - 1) < _FLOAT64_ERROR and extras["v_leak"] == extras["v_reset"] == 0
     reduce = node.metadata.get("reduce", "none")
     if plain and spiking and (values["threshold"] >= 0).all():
         chain.neurons(CubaLIF if synaptic else LIF, *back, reset="zero", surrogate=surrogate, **constants)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import nn
 
-from fewfire.interop._chain import Chain, check_unaltered
+from fewfire.interop._chain import Chain, check_unaltered, refusing
 from fewfire.nn import Sequential
 
 _SPATIAL = (
@@ -32,7 +32,7 @@ def convert(
     for index, module in enumerate(stack):
         name = type(module).__name__
         is_neuron = name in neurons and comes_from(module, library)
-        try:
+        with refusing(f"convert module {index}, {name}"):
             for part in module.modules():
                 check_unaltered(part, backward=True)
             owned = {id(each) for each in module.parameters()} | ({id(module)} if is_neuron else set())
@@ -43,8 +43,6 @@ def convert(
                 neurons[name](chain, module)
             else:
                 _stateless(chain, module, f"{library}'s {', '.join(neurons)}")
-        except ValueError as error:
-            raise ValueError(f"cannot convert module {index}, {name}: {error}") from None
     return chain.finish().train(stack[0].training)
 
 
@@ -79,12 +77,10 @@ def _check_container(container: object) -> None:
     folds_time = name == "SeqToANNContainer" or (
         getattr(container, "step_mode", "s") == "m" and not getattr(container, "stateful", True)
     )
-    try:
+    with refusing(f"convert the enclosing {name}"):
         check_unaltered(container, backward=True)
         if folds_time and any(hasattr(part, "v_threshold") for part in container.modules()):
             raise ValueError("it runs all steps as one batch, so its neurons do not integrate; move them out")
-    except ValueError as error:
-        raise ValueError(f"cannot convert the enclosing {name}: {error}") from None
 
 
 def _stateless(chain: Chain, module: nn.Module, known: str) -> None:

@@ -17,7 +17,7 @@ _SURROGATES: dict[str, Callable[..., Surrogate]] = {
     "atan": lambda alpha: ATan(float(alpha)),
     "fast_sigmoid": lambda slope: SuperSpike(float(slope)),
     "sigmoid": lambda slope: Sigmoid(float(slope)),
-    "straight_through_estimator": lambda: Boxcar(width=1e38, height=1),
+    "straight_through_estimator": lambda: Boxcar(width=1e38, height=1),  # A slope of 1 everywhere.
 }
 _UPDATES = {"subtract": "_base_sub", "zero": "_base_zero", "none": "_base_int"}
 

@@ -156,12 +156,19 @@ def test_a_listing_in_the_folder_is_found_and_gives_splits(clips):
         ("a,b,c\nclips/b.WAV,no,1\n", 'columns "path" and "label"'),
         ("path,split\nclips/b.WAV,train\n", 'columns "path" and "label"'),
         (LISTING.replace(",no", ",\x1b[32mno"), "line 3: .* control code"),
+        ("path,label\n", "lists no recordings"),
         ("", 'columns "path" and "label"'),
     ],
 )
 def test_mistakes_in_a_listing_name_the_line(clips, text, message):
     with pytest.raises((ValueError, FileNotFoundError), match=rf"labels\.csv: .*{message}"):
         load_examples(write(clips / "labels.csv", text), FITTED)
+
+
+@pytest.mark.parametrize("slip", ["No", "no.", "\uff4e\uff4f"])
+def test_two_spellings_of_a_label_are_reported(clips, slip):
+    with pytest.warns(UserWarning, match="count as two classes"):
+        load_examples(write(clips / "labels.csv", LISTING.replace(",thé", f",{slip}")), FITTED)
 
 
 def test_proposal_for_audio(tmp_path):

@@ -12,6 +12,11 @@ _NATIVE = "wav wave flac ogg oga opus mp3 aif aiff aifc au snd caf w64 rf64 sph"
 _THROUGH_FFMPEG = "m4a aac mp4 webm wma amr 3gp mka"
 SUFFIXES = frozenset(f".{name}" for name in f"{_NATIVE} {_THROUGH_FFMPEG}".split())
 _FFMPEG_MAGIC = (b"\x1a\x45\xdf\xa3", b"\x30\x26\xb2\x75", b"#!AMR")  # Matroska, Windows Media, AMR
+_BLOCK = 2**16  # Frames read at a time, so that a stream of unknown length stops at the limit below.
+_UNKNOWN_LENGTH = 2**62  # libsndfile reports at least this many frames for such a stream.
+_STREAMED_SIZE = 0x7FFF_0000  # A recorder that cannot go back to its header writes at least this size there.
+# A container's duration includes the codec's padding, so a whole file may fall short by a share and a time.
+_LEAST_SHARE, _PADDING_SECONDS = 0.98, 0.15
 MAX_SAMPLES = 2**29  # Of all channels together: 90 minutes of stereo at 48 kHz.
 
 
@@ -44,11 +49,11 @@ def read_audio(path: Path) -> tuple[np.ndarray, int]:
 
 
 def _read_all(sound: Any) -> np.ndarray:
-    if sound.frames < 2**62:  # The length of a stream may be unknown.
+    if sound.frames < _UNKNOWN_LENGTH:
         check_size(sound.frames * sound.channels)
     blocks: list[np.ndarray] = []
-    while not blocks or len(blocks[-1]) == 2**16:
-        blocks.append(sound.read(2**16, dtype="float32", always_2d=True))
+    while not blocks or len(blocks[-1]) == _BLOCK:
+        blocks.append(sound.read(_BLOCK, dtype="float32", always_2d=True))
         check_size(len(blocks) * blocks[0].size)
     return np.concatenate(blocks)
 
@@ -63,11 +68,13 @@ def _check_complete(sound: Any, frames: int, head: bytes) -> None:
     sizes = re.findall(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)", sound.extra_info)
     counted = re.search(rb"sample_count -i (\d+)", head) if sound.format == "NIST" else None
     if (
-        # A recorder that streams writes a huge length.
-        any(int(found) < int(promised) < 0x7FFF_0000 for promised, found in sizes)
+        any(int(found) < int(promised) < _STREAMED_SIZE for promised, found in sizes)
         or "lacks an end-of-stream" in sound.extra_info
         or (counted and frames < int(counted[1]))
-        or (frames < sound.frames < 2**62 and (sound.format != "MP3" or re.search(b"Xing|Info", head)))
+        or (
+            frames < sound.frames < _UNKNOWN_LENGTH
+            and (sound.format != "MP3" or re.search(b"Xing|Info", head))
+        )
     ):
         raise ValueError(f"is truncated: it ends after {frames / sound.samplerate:.3g} s")
 
@@ -94,7 +101,8 @@ def _read_with_ffmpeg(path: Path) -> tuple[np.ndarray, int]:
                     check_size(count := count + part.samples)
             # The duration of a bare stream is only an estimate, and a film's is that of its longest stream.
             exact = container.format.name not in ("aac", "amr") and len(container.streams) == 1
-            if exact and rate and count / rate < 0.98 * (container.duration or 0) / av.time_base - 0.15:
+            least = _LEAST_SHARE * (container.duration or 0) / av.time_base - _PADDING_SECONDS
+            if exact and rate and count / rate < least:
                 raise ValueError(f"is truncated: it ends after {count / rate:.3g} s")
     except av.FFmpegError as error:
         raise ValueError(f"is truncated, damaged or not audio: {error.strerror}") from None

@@ -48,7 +48,7 @@ def decode_nmnist(raw: bytes) -> Recording:
         raise ValueError(f"is truncated, or not in N-MNIST's format: {len(raw):,} bytes, and an event has 5")
     x, y, high, middle, low = np.frombuffer(raw, np.uint8).reshape(-1, 5).T
     t = (high & 127).astype(np.int64) << 16 | middle.astype(np.int64) << 8 | low
-    overflow = y == 240
+    overflow = y == 240  # No event, but a mark that 2^13 microseconds are to be added to all later times.
     if overflow.any():
         return Recording(t + (overflow.cumsum() << 13), x, y, high >> 7, "us").take(~overflow)
     return Recording(t, x, y, high >> 7, "us")

@@ -13,7 +13,14 @@ from fewfire.data.formats import cameras
 from fewfire.data.formats.event_tables import NAME_COLUMNS, has_events, read_table
 from fewfire.data.formats.frames import may_list_events, recording_of_frames
 from fewfire.data.formats.matlab import decode_matlab
-from fewfire.data.formats.recording import UNIT_NAMES, Recording, check_count, field_of, recording_of
+from fewfire.data.formats.recording import (
+    UNIT_NAMES,
+    Recording,
+    check_bytes,
+    check_count,
+    field_of,
+    recording_of,
+)
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
@@ -86,7 +93,7 @@ def _load_arrays(path: Path) -> dict[str, np.ndarray]:
     if not zipfile.is_zipfile(path):  # Mapped, so that a damaged header cannot ask for all memory.
         return {"array": np.array(np.lib.format.open_memmap(path, "r"))}
     with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
-        check_count(sum(member.file_size for member in archive.zip.infolist()) // 32)
+        check_bytes(sum(member.file_size for member in archive.zip.infolist()))
         return {name: np.asarray(archive[name]) for name in archive.files}
 
 
@@ -94,7 +101,7 @@ def _read_matlab(path: Path, columns: tuple[str, ...]) -> Recording:
     with open(path, "rb") as file:
         if file.read(10) == b"MATLAB 7.3":
             return _read_hdf5(path, columns, transposed=True)
-    check_count(path.stat().st_size // 32)
+    check_bytes(path.stat().st_size)
     arrays = decode_matlab(path.read_bytes())
     # A single number is a matrix there, and must not pass for a table.
     return _from_arrays({name: a.ravel() if a.size == 1 else a for name, a in arrays.items()}, columns)
@@ -133,7 +140,7 @@ def _read_hdf5(path: Path, columns: tuple[str, ...], transposed: bool = False) -
 
 def _contents(array: Any) -> np.ndarray:
     check_count(max(array.shape or [0], default=0))
-    check_count(array.nbytes // 32 if array.shape else 0)
+    check_bytes(array.nbytes if array.shape else 0)
     return np.asarray(array[()])
 
 

@@ -24,7 +24,7 @@ def has_events(names: Iterable[str]) -> bool:
 
 
 def read_table(path: Path, columns: tuple[str, ...]) -> Recording:
-    """The columns are named by a header, or else by `columns`, a sentence, or the custom after a size."""
+    """The columns are named by a header, or else by `columns`, a sentence, or `_AFTER_A_SIZE`."""
     text = read_text(path).replace("\u00a0", " ")
     named = [_uncommented(table) for table in find_tables(text, has_events)]
     if table := next(filter(_is_header, named), None):
@@ -66,7 +66,7 @@ def _is_header(table: Table) -> bool:
 
 
 def _without_comments(body: str) -> str:
-    """Empties them, as one may have as many words as there are columns. A spreadsheet's #N/A is none."""
+    """A comment could pass for a row of words. A space must follow its mark, so that #N/A stays a cell."""
     return re.sub(r"(?m)^[#%] .*", "", body)
 
 

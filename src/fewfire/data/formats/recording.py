@@ -54,6 +54,11 @@ def check_count(events: int) -> None:
         raise ValueError(f"holds more than the limit of {MAX_EVENTS:,} events; cut it into clips")
 
 
+def check_bytes(size: int) -> None:
+    """For arrays whose events cannot be counted yet. An event takes at most four fields of eight bytes."""
+    check_count(size // 32)
+
+
 def field_of(name: str) -> tuple[str, str]:
     """The field that a column's name stands for, and any time unit in it: "Time [ms]" gives ("t", "ms")."""
     words = re.findall(r"[^\W_]+", name[:100].lower())

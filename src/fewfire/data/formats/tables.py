@@ -15,9 +15,11 @@ import numpy as np
 MAX_BYTES = 2**30
 # Among all the world's code pages, a short file would be read as a different one from case to case.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_HEADER_LINES = 100
+# Titles and notes above a header are searched this far. A longer search slows the refusal of a wrong file.
+_HEADER_LINES, _HEADER_CHARACTERS = 100, 2**20
+_LONGEST_HEADER = 2**16  # The csv module refuses a field of twice this length.
 _DELIMITERS = "\t;,| "
-_END = "\0"  # No text holds it, so it shows whether a quote has swallowed the end.
+_END = "\0"  # Appended as a last row. If it arrives inside another cell, a quote was never closed.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
 
 
@@ -94,9 +96,9 @@ class Table:
 def find_tables(text: str, is_first_row: Callable[[list[str]], bool]) -> Iterator[Table]:
     """A table from each of the first lines that `is_first_row` accepts with some delimiter."""
     start = 0
-    for number, line in enumerate(text[: 2**20].split("\n", _HEADER_LINES)[:_HEADER_LINES], 1):
+    for number, line in enumerate(text[:_HEADER_CHARACTERS].split("\n", _HEADER_LINES)[:_HEADER_LINES], 1):
         start += len(line) + 1
-        for delimiter in _DELIMITERS if len(line) < 2**16 else ():
+        for delimiter in _DELIMITERS if len(line) < _LONGEST_HEADER else ():
             cells = _trimmed(next(_reader(iter([line]), delimiter), []))
             if len(cells) > 1 and is_first_row(cells):
                 yield Table(cells, delimiter, text[start:], number + 1)
@@ -106,6 +108,17 @@ def find_tables(text: str, is_first_row: Callable[[list[str]], bool]) -> Iterato
 def find_table(text: str, is_first_row: Callable[[list[str]], bool]) -> Table | None:
     """Skips titles and notes, up to the first row that `is_first_row` accepts."""
     return next(find_tables(text, is_first_row), None)
+
+
+def read_columns(path: Path, names: Sequence[str]) -> tuple[Table, list[tuple[int, dict[str, str]]]]:
+    """A table that must have these columns, and each row's line number and cells by `key_of` their column."""
+    table = find_table(read_text(path), lambda cells: set(map(key_of, names)) <= set(map(key_of, cells)))
+    if table is None:
+        raise ValueError(f"expected the columns {', '.join(names)}")
+    keys = list(map(key_of, table.header))
+    if repeated := [name for name in names if keys.count(key_of(name)) > 1]:
+        raise ValueError(f"has two columns named {repeated[0]!r}")
+    return table, [(line, dict(zip(keys, cells, strict=True))) for line, cells in table.rows()]
 
 
 def _reader(lines: Iterator[str], delimiter: str) -> Any:
@@ -127,7 +140,7 @@ def _is_comment(cells: list[str], header: list[str]) -> bool:
 
 _PLAIN = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _SPACED = re.compile(r"(?<=[0-9])[ '\u2019\u00a0\u202f\u2009](?=[0-9]{3}(?![0-9]))")
-ROUNDED = re.compile(r"(?<![0-9.,])[0-9]([.,][0-9]{1,5})?E\+(0[6-9]|[1-9][0-9])")  # Digits are missing.
+ROUNDED = re.compile(r"(?<![0-9.,])[0-9]([.,][0-9]{1,5})?E\+(0[6-9]|[1-9][0-9])")  # As in 1.23E+09.
 
 
 def numbers(cells: Sequence[str], lines: Sequence[int], name: str, delimiter: str) -> np.ndarray:

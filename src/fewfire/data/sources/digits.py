@@ -14,7 +14,8 @@ IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".t
 SIDE = 16
 _FRAMES, _MICROSECONDS = 30, 10_000
 _CORNERS = np.array([[-1.0, -1.0], [0.0, 1.0], [1.0, -1.0], [-1.0, -1.0]]) * 1.5  # (x, y), in pixels
-_CONTRAST = 0.25
+_CONTRAST = 0.25  # The change in brightness for one event. A smaller one gives more events and more detail.
+_ZOOM = 1.75  # Sensor pixels for each of the image's 8, which leaves a margin for the saccades.
 
 
 def items() -> Iterator[Item]:
@@ -49,7 +50,7 @@ def _views() -> np.ndarray:
     """For x and y and for each frame, the matrix that interpolates 8 image pixels to the sensor's."""
     progress = np.linspace(0, 3, _FRAMES + 1)
     gaze = np.stack([np.interp(progress, np.arange(4), axis) for axis in _CORNERS.T])
-    places = (np.arange(SIDE) - (SIDE - 1) / 2 - gaze[..., None]) / 1.75 + 3.5
+    places = (np.arange(SIDE) - (SIDE - 1) / 2 - gaze[..., None]) / _ZOOM + 3.5
     return np.maximum(1 - np.abs(places[..., None] - np.arange(8)), 0)
 
 

@@ -54,7 +54,7 @@ def _download(tonic: Any, source: str, target: Path, advice: str) -> None:
     print(f"downloading {source} to {target}", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix=".download-", dir=target) as staging:
         for part in parts:
-            dataset = kind.__new__(kind)  # Its constructor downloads; this way a failure leaves us its URL.
+            dataset = kind.__new__(kind)  # Made before __init__ downloads, so a failure can name its URL.
             try:
                 dataset.__init__(save_to=staging, **part)
             except Exception as error:

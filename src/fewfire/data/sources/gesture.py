@@ -9,7 +9,7 @@ from pathlib import Path
 from fewfire.data._files import child, files, folders, naming, needed
 from fewfire.data.formats.event_files import read_events
 from fewfire.data.formats.recording import Recording
-from fewfire.data.formats.tables import find_table, key_of, numbers, read_text
+from fewfire.data.formats.tables import key_of, numbers, read_columns, read_text
 from fewfire.data.sources.items import Item
 
 GESTURES = (
@@ -50,15 +50,12 @@ def _subject(trial: Path) -> dict[str, str]:
 
 def read_labels(path: Path) -> list[tuple[int, int, int]]:
     """Each gesture's class, from 1, and its start and end in microseconds."""
-    table = find_table(read_text(path), lambda cells: set(map(key_of, _COLUMNS)) <= set(map(key_of, cells)))
-    if table is None:
-        raise ValueError(f"expected the columns {', '.join(_COLUMNS)}")
-    rows, keys = list(table.rows()), list(map(key_of, table.header))
+    table, rows = read_columns(path, _COLUMNS)
     if not rows:
         raise ValueError("lists no gestures")
     lines = [line for line, _ in rows]
     columns = [
-        numbers([cells[keys.index(key_of(name))] for _, cells in rows], lines, name, table.delimiter).tolist()
+        numbers([cells[key_of(name)] for _, cells in rows], lines, name, table.delimiter).tolist()
         for name in _COLUMNS
     ]
     spans = []

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -21,6 +22,8 @@ _SPLIT_NAMES = {
 _PATH = "path filepath relativepath file filename wav audio recording clip fname slicefilename"
 _LABEL = "label classname class category word keyword command intent target labels classid"
 _SPLIT = "split set subset partition"
+_MOST_WRAPPERS = 8  # Archives add folders that hold one folder. The limit ends a circle of links.
+_TABLES_TRIED = 20  # A class may be thousands of CSVs of events, too many to read in search of a listing.
 _ALL_SUFFIXES = frozenset({*audio.SUFFIXES, *event_files.SUFFIXES, *digits.IMAGE_SUFFIXES})
 
 
@@ -28,19 +31,22 @@ def own_items(path: Path, suffixes: Collection[str]) -> list[Item]:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
     items = _from_tables([path]) if path.is_file() else _from_folder(path, suffixes)
+    if not items and path.is_file():
+        raise ValueError(f"{path}: lists no recordings under its header")
     if not items:
         raise ValueError(
             f"found no recordings in {path}; expected files ending in {' '.join(sorted(suffixes))}"
         )
     spellings: dict[str, str] = {}
     for label in dict.fromkeys(item.label for item in items):
-        if (first := spellings.setdefault(label.lower(), label)) != label:
+        folded = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (first := spellings.setdefault(folded, label)) != label:
             warnings.warn(f"{path}: {first!r} and {label!r} count as two classes", stacklevel=2)
     return items
 
 
 def _from_folder(root: Path, suffixes: Collection[str]) -> list[Item]:
-    for _ in range(8):  # An archive's extra top folders.
+    for _ in range(_MOST_WRAPPERS):
         below = folders(root)
         if tables := [path for path in files(root, (".csv", ".tsv")) if _is_listing(path)]:
             if len(below) > 1:
@@ -97,7 +103,7 @@ def _recordings(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def _holds_class(folder: Path, suffixes: Collection[str]) -> bool:
-    listed = any(_is_listing(path) for path in files(folder, (".csv", ".tsv"))[:20])
+    listed = any(_is_listing(path) for path in files(folder, (".csv", ".tsv"))[:_TABLES_TRIED])
     return not listed and bool(_recordings(folder, suffixes)) and len(folders(folder)) < 2
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fewfire.data._files import Finder, child, files, folders, naming, needed, text_of
-from fewfire.data.formats.tables import find_table, key_of, read_text
+from fewfire.data.formats.tables import read_columns, read_text
 from fewfire.data.sources import gesture, heidelberg
 from fewfire.data.sources.items import Item
 
@@ -42,7 +42,7 @@ def _fsdd(root: Path) -> Iterator[Item]:
         match = _FSDD_NAME.fullmatch(path.name)
         if not match:
             raise ValueError(f"{path}: expected a name like 7_speaker_32.wav")
-        split = "test" if int(match[3]) < 5 else "train"
+        split = "test" if int(match[3]) < 5 else "train"  # The data set's own rule.
         yield Item(path.name, match[1], split, path, columns={"speaker": text_of(match[2])})
 
 
@@ -71,18 +71,13 @@ def _fluent(root: Path) -> Iterator[Item]:
     wanted, finder = ("path", "action", "object", "location"), Finder(root)
     for split, name in (("train", "train"), ("validation", "valid"), ("test", "test")):
         with naming(listing := needed(needed(root, "data"), f"{name}_data.csv")):
-            table = find_table(read_text(listing), lambda cells: set(wanted) <= set(map(key_of, cells)))
-            if table is None:
-                raise ValueError(f"expected the columns {', '.join(wanted)}")
-            places = [list(map(key_of, table.header)).index(column) for column in wanted]
-            for line, cells in table.rows():
-                file, *intent = (cells[place] for place in places)
+            for line, cells in read_columns(listing, wanted)[1]:
+                file, *intent = (cells[name] for name in wanted)
                 if not (file and all(intent)):
                     raise ValueError(f"line {line} lacks one of {', '.join(wanted)}")
                 path = finder.find(file, line)
                 # Some copies lack the column, but all have a folder for each speaker.
-                speaker = dict(zip(map(key_of, table.header), cells, strict=True)).get("speakerid")
-                columns = {"speaker": speaker or path.parent.name}
+                columns = {"speaker": cells.get("speakerid") or path.parent.name}
                 yield Item(file.replace("\\", "/"), "/".join(intent), split, path, columns=columns)
 
 

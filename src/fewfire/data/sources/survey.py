@@ -9,11 +9,11 @@ from fewfire.data._settings import TICKS_PER_SECOND, Settings
 from fewfire.data.formats.recording import FRAME, Recording, missing_unit
 from fewfire.data.sources.items import Item
 
-# More files than a quarter, or than this, are a part of the data set and no accident.
+# Files that differ count as odd only while they are at most a quarter of all, and at most this many.
 _MOST_ODD = 100
-# Spoken words differ in length by a factor of five. Every sample of a batch is padded to the longest.
+# Spoken words differ in length by a factor of five, which must pass. Far more wastes memory on padding.
 _FAR_LONGER = 10
-# A gap this wide between the highest addresses of two files does not come from a pixel that stayed dark.
+# Edge pixels may stay dark, so a file is odd only if its highest address exceeds the others' by both.
 _FAR_WIDER, _SPARE_CHANNELS = 1.5, 8
 FULL_RATE = 16000  # Speech and most other sounds lose little at this rate.
 

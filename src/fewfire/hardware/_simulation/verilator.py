@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import io
-import os
 import shutil
 import subprocess
 import tempfile
@@ -14,21 +13,15 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
+from fewfire._atomic import replacing
 from fewfire.hardware._config import Config, Memory
 from fewfire.hardware._simulation.stimulus import Recording, Stimulus
 from fewfire.hardware._verilog import MODULE, to_verilog
 from fewfire.hardware._workload import Cost
 
-_FLAGS = (
-    "--cc",
-    "--exe",
-    "--build",
-    "-O3",
-    "-MAKEFLAGS",
-    "OPT_FAST=-O1 OPT_GLOBAL=-O0",
-    "-CFLAGS",
-    "-std=c++17",
-)
+_FLAGS = ("--cc", "--exe", "--build", "-O3", "-CFLAGS", "-std=c++17")
+# Compiling the generated C++ takes longer than most simulations, so it is optimised only lightly.
+_FLAGS_FOR_MAKE = ("-MAKEFLAGS", "OPT_FAST=-O1 OPT_GLOBAL=-O0")
 
 
 @functools.cache
@@ -42,19 +35,19 @@ def _build(config: Config) -> Path:
         "bench.cpp": resources.files(__package__).joinpath("bench.cpp").read_text(),
     }
     cache = platformdirs.user_cache_path("fewfire") / "verilator"
-    program = cache / hashlib.sha256(repr((sources, _FLAGS)).encode()).hexdigest()[:24]
+    program = cache / hashlib.sha256(repr((sources, _FLAGS, _FLAGS_FOR_MAKE)).encode()).hexdigest()[:24]
     if program.exists():
         return program
     cache.mkdir(parents=True, exist_ok=True)
     # Not built in the cache: make cannot cope with a space in its path.
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory(dir=cache) as staging:
+    with tempfile.TemporaryDirectory() as folder, replacing(program) as partial:
         for name, text in sources.items():
             Path(folder, name).write_text(text)
-        command = ["verilator", *_FLAGS, "--top-module", MODULE, "-o", "bench", *sources]
+        command = ["verilator", *_FLAGS, *_FLAGS_FOR_MAKE, "--top-module", MODULE, "-o", "bench", *sources]
         built = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if built.returncode:
             raise OSError(f"Verilator could not build the core:\n{built.stderr[-2000:]}")
-        os.replace(shutil.copy(Path(folder, "obj_dir", "bench"), staging), program)
+        shutil.copy(Path(folder, "obj_dir", "bench"), partial)
     return program
 
 
