@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 # A list of names, in which 7 stands for "7", as a class of digits is often written.
-Names = tuple[Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)], ...]
+Names = tuple[Annotated[str, BeforeValidator(lambda name: str(name) if isinstance(name, int) else name)], ...]
 _MOST_CHOICES_SHOWN = 30
 _MOST_NUMBERS = 64  # In a list whose numbers have a range. No model needs more layers or stages.
 
@@ -107,6 +107,7 @@ def _complaint(prefix: str, field: dataclasses.Field[Any], value: Any, problem: 
         wanted = f"a number from {valid[0]:g} to {valid[1]:g}"
     elif kind is tuple:
         wanted = "a list of names" if field.type is Names else "a list of whole numbers"
+        hint = "; write a list in [ ], even of one" if isinstance(value, str | int) else ""
     else:
         wanted = "true or false" if kind is bool else f"text in quotes ({field.metadata['meaning']})"
     return f"expected {name} to be {wanted}, got {value!r}{hint}"

@@ -2,11 +2,17 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fewfire.training import Run
+
+
+def add_command(commands: Any, name: str, run: Callable[[Any], None], about: str) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=about, description=about)
+    parser.set_defaults(run=run)
+    return parser
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +34,8 @@ def add_changes(parser: argparse.ArgumentParser) -> None:
 
 
 def add_set(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--set",
-        metavar="KEY=VALUE",
-        action="append",
-        default=[],
-        help="change a setting of the recipe, such as train.batch_size=64; can be repeated",
-    )
+    about = "change a setting of the recipe, such as train.batch_size=64; can be repeated"
+    parser.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help=about)
 
 
 def changes(arguments: argparse.Namespace, **options: Any) -> dict[str, Any]:

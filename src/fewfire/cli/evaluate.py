@@ -9,15 +9,13 @@ from fewfire.cli import _runs
 
 
 def register(commands: Any) -> None:
-    about = "measure a run's accuracy"
-    parser = commands.add_parser("eval", help=about, description=about)
+    parser = _runs.add_command(commands, "eval", _evaluate, "measure a run's accuracy")
     _runs.add_run(parser)
     parser.add_argument("--data", metavar="DIR", help="where the data set is (default: where it was)")
     parser.add_argument(
         "--split", choices=("test", "validation", "train", "all"), default="test", help="(default: test)"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=_evaluate)
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:

@@ -17,7 +17,7 @@ _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, 
 
 def register(commands: Any) -> None:
     about = "predict the memory and time of a training step under each checkpoint schedule"
-    parser = commands.add_parser("plan", help=about, description=about)
+    parser = _runs.add_command(commands, "plan", _plan, about)
     parser.add_argument(
         "recipe",
         metavar="RECIPE",
@@ -42,7 +42,6 @@ def register(commands: Any) -> None:
     device.add_argument(
         "--speed", metavar="X", type=float, help="as a multiple of this machine's (default: 1)"
     )
-    parser.set_defaults(run=_plan)
 
 
 def _plan(arguments: argparse.Namespace) -> None:

@@ -8,14 +8,12 @@ from fewfire.cli import _runs
 
 
 def register(commands: Any) -> None:
-    about = "classify recordings with a run's model"
-    parser = commands.add_parser("predict", help=about, description=about)
+    parser = _runs.add_command(commands, "predict", _predict, "classify recordings with a run's model")
     _runs.add_run(parser)
     parser.add_argument("files", metavar="FILE", nargs="+", help="recordings of the kind the run learnt from")
     parser.add_argument(
         "--json", action="store_true", help="print a JSON list, with every class's probability"
     )
-    parser.set_defaults(run=_predict)
 
 
 def _predict(arguments: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from fewfire.cli import _runs
 
 def register(commands: Any) -> None:
     about = "write a commented recipe for your own recordings, or copy a built-in one"
-    parser = commands.add_parser("recipe", help=about, description=about)
+    parser = _runs.add_command(commands, "recipe", _recipe, about)
     parser.add_argument(
         "source",
         metavar="DATA",
@@ -25,7 +25,6 @@ def register(commands: Any) -> None:
         "--time-unit", metavar="UNIT", help="s, ms, us or ns, for event files that state none"
     )
     _runs.add_set(parser)
-    parser.set_defaults(run=_recipe)
 
 
 def _recipe(arguments: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ from fewfire.cli import _runs
 
 def register(commands: Any) -> None:
     about = "teach a trained run new classes, into a new run (incremental learning with iCaRL)"
-    parser = commands.add_parser("teach", help=about, description=about)
+    parser = _runs.add_command(commands, "teach", _teach, about)
     _runs.add_run(parser)
     parser.add_argument(
         "examples", metavar="EXAMPLES", nargs="?", help="a folder with a folder for each new class, or a CSV"
@@ -22,7 +22,6 @@ def register(commands: Any) -> None:
     )
     parser.add_argument("--batch-size", metavar="N", type=int, help="samples in one update; 1 is allowed")
     _runs.add_changes(parser)
-    parser.set_defaults(run=_teach)
 
 
 def _teach(arguments: argparse.Namespace) -> None:

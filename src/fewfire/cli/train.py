@@ -8,8 +8,7 @@ from fewfire.cli import _runs
 
 
 def register(commands: Any) -> None:
-    about = "train a model from a recipe"
-    parser = commands.add_parser("train", help=about, description=about)
+    parser = _runs.add_command(commands, "train", _train, "train a model from a recipe")
     parser.add_argument(
         "recipe", metavar="RECIPE", help="a TOML file, or a name that `fewfire recipe` lists, such as digits"
     )
@@ -18,7 +17,6 @@ def register(commands: Any) -> None:
     parser.add_argument("--device", help="a torch device (default: the recipe's)")
     parser.add_argument("--workers", type=int, metavar="N", help="train on N local processes")
     parser.add_argument("--resume", action="store_true", help="continue the run from its last save")
-    parser.set_defaults(run=_train)
 
 
 def _train(arguments: argparse.Namespace) -> None:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from fewfire.training.recipes.settings import ParallelSettings
 from fewfire.training.report.results import epoch_line
 from fewfire.training.runs.run import in_batches, outputs, running
 
-DEFAULT_BUDGET = 2000
+DEFAULT_BUDGET = 2000  # As in the paper. More exemplars forget less, and lengthen each epoch.
 # The classifier's scores are about this times a sample's cosines with the class means. It changes no choice
 # of class: a larger value only makes the probabilities more confident.
 _SHARPNESS = 20.0
@@ -46,17 +46,13 @@ class ICaRL:
         classes = self.recipe.data.classes
         if samples.classes != classes or len(samples.labels.unique()) != len(classes):
             raise ValueError(f"expected samples of every one of the classes {classes}, got {samples!r}")
-        share, features, kept = self._share(len(classes)), normalize(self._features(samples)), []
-        for label in range(len(classes)):
-            members = (samples.labels == label).nonzero()[:, 0]
-            kept += members[herd(features[members], share)].tolist()
-        self.exemplars = samples.subset(kept)
+        self.exemplars = self._chosen(samples, renewed=range(len(classes)))
 
     def learn(self, samples: Samples, log: Log | None = None) -> list[dict[str, Any]]:
         """Trains on `samples` and the exemplars, and makes room for the new classes. Returns the history."""
         old = self._remembered()
         mixed = data.concat([old, samples])
-        share = self._share(len(mixed.classes))
+        self._share(len(mixed.classes))  # A budget that is too small is refused before the training.
         targets = torch.cat(outputs(self.model, self.recipe, in_batches(mixed, self.recipe))).sigmoid()
         recipe = dataclasses.replace(
             self.recipe, data=dataclasses.replace(self.recipe.data, classes=mixed.classes)
@@ -70,15 +66,7 @@ class ICaRL:
                 if log:
                     log(epoch_line(history[-1], recipe.train.epochs))
         self.recipe, self.model = recipe, trainer.model
-        # Exemplars are in order of merit, so a class with no new samples keeps its first ones.
-        labels, renewed = mixed.labels, set(mixed.labels[len(old) :].tolist())
-        kept = []
-        for label in range(len(mixed.classes)):
-            members = (labels == label).nonzero()[:, 0]
-            if label in renewed:
-                members = members[herd(normalize(self._features(mixed.subset(members))), share)]
-            kept += members[:share].tolist()
-        self.exemplars = mixed.subset(kept)
+        self.exemplars = self._chosen(mixed, renewed=set(mixed.labels[len(old) :].tolist()))
         return history
 
     @torch.no_grad()
@@ -92,6 +80,16 @@ class ICaRL:
         readout.input_weight.copy_(means.T * _SHARPNESS / features.norm(dim=1).mean().clamp(min=1e-6))
         readout.bias.zero_()
         return model
+
+    def _chosen(self, samples: Samples, renewed: Container[int]) -> Samples:
+        """Exemplars are in order of merit, so a class that is not `renewed` keeps its first ones."""
+        share, labels, kept = self._share(len(samples.classes)), samples.labels, []
+        for label in range(len(samples.classes)):
+            members = (labels == label).nonzero()[:, 0]
+            if label in renewed:
+                members = members[herd(normalize(self._features(samples.subset(members))), share)]
+            kept += members[:share].tolist()
+        return samples.subset(kept)
 
     def _features(self, samples: Samples) -> Tensor:
         """The last hidden layer, reduced over time as the readout would."""

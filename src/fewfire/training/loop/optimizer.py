@@ -32,12 +32,12 @@ class Optimizer:
     """
 
     def __init__(self, parameters: Iterable[Tensor], settings: TrainSettings) -> None:
-        self.parameters, self._settings = list(parameters), settings
-        self.param_groups = parameter_groups(self.parameters, settings)
+        self._parameters, self._settings = list(parameters), settings
+        self.param_groups = parameter_groups(self._parameters, settings)
         self.state: dict[Tensor, Tensors] = defaultdict(dict)
 
     def zero_grad(self) -> None:
-        for parameter in self.parameters:
+        for parameter in self._parameters:
             parameter.grad = None
 
     @torch.no_grad()
@@ -79,7 +79,7 @@ def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
     return torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
 
 
-def clip(parameters: Sequence[Tensor], norm: Tensor, settings: TrainSettings) -> None:
+def clip(parameters: Iterable[Tensor], norm: Tensor, settings: TrainSettings) -> None:
     if 0 < settings.clip < norm:
         torch.nn.utils.clip_grads_with_norm_(parameters, settings.clip, norm)
 

@@ -67,7 +67,7 @@ class DataTrainer(_Rank):
 
     def _whole_penalty(self, state: Any, steps: int, counts: bool) -> Tensor | float:
         """The whole batch's penalty, with a gradient for this rank's samples."""
-        if not (self.recipe.train.rate_penalty or self.recipe.train.delta_penalty):
+        if not self.penalizes:
             return 0.0
         is_rate = bool(self.recipe.train.rate_penalty)
         # A rate penalty is not a mean over samples, so it needs each neuron's total over the whole batch.
@@ -99,8 +99,11 @@ class ShardTrainer(_Rank):
             raise ValueError('train.memory does not combine with parallel.mode = "shard"')
         super().__init__(recipe, model)
         self.network = self._sharded = distributed.shard(model)
-        self.optimizer = Optimizer(self._sharded.parameters(), recipe.train)
         self._shards = {n: m for n, m in self._sharded.named_children() if isinstance(m, distributed.Sharded)}
+        # This rank's parameters go by the names that they have in the whole model.
+        layers = dict(model.named_children()) | {name: shard.layer for name, shard in self._shards.items()}
+        self.parameters = dict(torch.nn.ModuleDict(layers).named_parameters())
+        self.optimizer = Optimizer(self.parameters.values(), recipe.train)
 
     def step(self, batch: Batch, indices: Sequence[int], learning_rate: float) -> None:
         self._sharded.train()
@@ -121,17 +124,10 @@ class ShardTrainer(_Rank):
 
     def state(self) -> Tensors:
         """As one process would save it, so that a run can resume on any number of ranks."""
-        own = flatten_state([self.optimizer], self._parameters())
-        return {name: shard.whole(v) if (shard := self._shard(name)) else v for name, v in own.items()}
+        return {k: shard.whole(v) if (shard := self._shard(k)) else v for k, v in super().state().items()}
 
     def load_state(self, tensors: Tensors) -> None:
-        own = {name: shard.own(v) if (shard := self._shard(name)) else v for name, v in tensors.items()}
-        restore_state([self.optimizer], self._parameters(), own)
-
-    def _parameters(self) -> dict[str, Tensor]:
-        """This rank's parameters, under the names that they have in the whole model."""
-        layers = dict(self.model.named_children()) | {name: s.layer for name, s in self._shards.items()}
-        return dict(torch.nn.ModuleDict(layers).named_parameters())
+        super().load_state({k: shard.own(v) if (shard := self._shard(k)) else v for k, v in tensors.items()})
 
     def _shard(self, name: str) -> distributed.Sharded | None:
         return self._shards.get(name.split(".")[0])
@@ -172,7 +168,7 @@ class PipelineTrainer(_Rank):
             self._sizes = distributed.balance(self.network, batch.x, workers, lengths=batch.lengths)
             self._pipeline = self._build()
         if self._saved:  # Only now are the stages, and so their optimisers, sure to exist.
-            restore_state(self._pipeline.optimizers, dict(self.model.named_parameters()), self._saved)
+            restore_state(self._pipeline.optimizers, self.parameters, self._saved)
             self._saved = {}
         for optimizer in self._pipeline.optimizers:
             for group in optimizer.param_groups:
@@ -188,7 +184,7 @@ class PipelineTrainer(_Rank):
 
     def state(self) -> Tensors:
         assert self._pipeline is not None
-        own = flatten_state(self._pipeline.optimizers, dict(self.model.named_parameters()))
+        own = flatten_state(self._pipeline.optimizers, self.parameters)
         parts = [own] if self._peers is None else self._peers.gather(own)
         return {_STAGES: torch.tensor(self._sizes)} | {k: v for part in parts for k, v in part.items()}
 
@@ -200,7 +196,7 @@ class PipelineTrainer(_Rank):
             self._pipeline = self._build()
 
     def _build(self) -> distributed.Pipeline:
-        settings, train = self.recipe.parallel, self.recipe.train
+        settings = self.recipe.parallel
         return distributed.Pipeline(
             self.network,
             self._sizes,
@@ -208,7 +204,7 @@ class PipelineTrainer(_Rank):
             self._stage_optimizer,
             stash=settings.stash,
             accumulate=settings.accumulate or None,
-            penalty=self.penalty if train.rate_penalty or train.delta_penalty else None,
+            penalty=self.penalty if self.penalizes else None,
             simulate=self.simulate,
         )
 
@@ -233,7 +229,7 @@ class PipelineTrainer(_Rank):
         def check_and_clip(*_: Any) -> None:
             norm = gradient_norm(parameters)
             if not math.isfinite(norm.item()):
-                name = next(name for name, p in self.model.named_parameters() if p is parameters[0])
+                name = next(name for name, p in self.parameters.items() if p is parameters[0])
                 raise FloatingPointError(f"the gradient of the stage that starts at {name} is not finite")
             clip(parameters, norm, train)
 

@@ -57,8 +57,10 @@ class Trainer:
     def __init__(self, recipe: Recipe, model: nn.Sequential) -> None:
         self.recipe, self.model = recipe, model
         self.network = within_memory(model, recipe)
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())  # Those that this process holds.
         self.optimizer = Optimizer(model.parameters(), recipe.train)
         self.totals = Totals()
+        self.penalizes = any(getattr(module, "track_activity", False) for module in model.modules())
 
     def share(self, indices: Sequence[int]) -> Sequence[int]:
         """The samples of a batch that this process loads; at least one."""
@@ -80,17 +82,17 @@ class Trainer:
 
     def state(self) -> Tensors:
         """What a resumed run needs besides the weights. Called after `drain`; the leader's is saved."""
-        return flatten_state([self.optimizer], dict(self.model.named_parameters()))
+        return flatten_state([self.optimizer], self.parameters)
 
     def load_state(self, tensors: Tensors) -> None:
-        restore_state([self.optimizer], dict(self.model.named_parameters()), tensors)
+        restore_state([self.optimizer], self.parameters, tensors)
 
     def loss(self, logits: Tensor, labels: Tensor, indices: Sequence[int]) -> Tensor:
         return cross_entropy(logits, labels, label_smoothing=self.recipe.train.label_smoothing)
 
     def penalty(self, state: Any) -> Tensor | float:
         settings = self.recipe.train
-        if not any(getattr(module, "track_activity", False) for module in self.network.modules()):
+        if not self.penalizes:
             return 0.0
         if settings.rate_penalty:
             return settings.rate_penalty * nn.rate_penalty(state, settings.target_rate)
@@ -103,7 +105,7 @@ class Trainer:
         )
 
     def gradient_norm(self) -> Tensor:
-        return gradient_norm(self.optimizer.parameters)
+        return gradient_norm(self.parameters.values())
 
     def blame(self, batch: Batch) -> str:
         """Says where the numbers stop being finite."""
@@ -115,7 +117,7 @@ class Trainer:
         if not math.isfinite(self.totals.loss + norm.item()):
             what = "gradient" if math.isfinite(self.totals.loss) else "loss"
             raise FloatingPointError(f"the {what} is not finite: {self.blame(batch)}")
-        clip(self.optimizer.parameters, norm, self.recipe.train)
+        clip(self.parameters.values(), norm, self.recipe.train)
         self.optimizer.step(learning_rate)
 
 

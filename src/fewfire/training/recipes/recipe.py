@@ -21,6 +21,7 @@ PathLike = str | os.PathLike[str]
 VERSION = 1
 _FOLDER = Path(__file__).parent
 RECIPES = tuple(sorted(file.stem for file in _FOLDER.glob("*.toml")))
+_DELTA_THRESHOLD = 0.1  # That of Chen et al. A higher one sends fewer changes, and follows less closely.
 
 # In the order in which a key without its section is looked up.
 _KEYS = {
@@ -49,11 +50,8 @@ class Recipe:
             recipe = Recipe.from_dict(toml.read(file))
         except ValueError as error:
             raise ValueError(f"{source}: {error}") from None
-        if not recipe.path:
-            return recipe
-        return dataclasses.replace(
-            recipe, path=os.path.abspath(file.parent / os.path.expanduser(recipe.path))
-        )
+        path = recipe.path and os.path.abspath(file.parent / os.path.expanduser(recipe.path))
+        return dataclasses.replace(recipe, path=path)
 
     @staticmethod
     def from_dict(values: Mapping[str, Any]) -> Recipe:
@@ -69,7 +67,7 @@ class Recipe:
             raise ValueError('expected a [data] section with a source, such as source = "digits"')
         cell = ModelSettings(cell=model.get("cell", ModelSettings.cell)).cell
         if cell in DELTA:
-            model.setdefault("threshold", 0.1)
+            model.setdefault("threshold", _DELTA_THRESHOLD)
         if idle := _idle(sections, cell):
             names = ", ".join(f"{section}.{key}" for section, key in idle)
             warnings.warn(f"the cell {cell!r} has no use for {names}", stacklevel=2)

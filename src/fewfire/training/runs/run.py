@@ -166,10 +166,10 @@ def evaluate(model: nn.Sequential, recipe: Recipe, samples: Samples) -> Evaluati
         raise ValueError("there are no samples to evaluate; see data.test and data.validation in the recipe")
     with explaining_memory(recipe, samples):
         logits, labels = torch.cat(outputs(model, recipe, in_batches(samples, recipe))), samples.labels
-    classes = len(samples.classes)
-    confusion = torch.bincount(labels * classes + logits.argmax(1), minlength=classes**2).view(classes, -1)
+    classes, chosen = len(samples.classes), logits.argmax(1)
+    confusion = torch.bincount(labels * classes + chosen, minlength=classes**2).view(classes, -1)
     accuracy, loss = int(confusion.trace()) / len(samples), cross_entropy(logits, labels).item()
-    groups = _by_group(samples.groups, (logits.argmax(1) == labels).tolist())
+    groups = _by_group(samples.groups, (chosen == labels).tolist())
     return Evaluation(accuracy, loss, len(samples), samples.classes, confusion.tolist(), groups)
 
 
