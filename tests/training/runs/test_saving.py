@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -69,6 +71,28 @@ def test_a_killed_process_resumes_bit_for_bit(folder, tmp_path):
     train(file, tmp_path / "straight")
     assert "resuming after epoch" in lines[1]
     assert weights(tmp_path / "killed") == weights(tmp_path / "straight")
+
+
+def test_an_epoch_is_logged_once_it_is_saved_however_slow_the_disk(folder, tmp_path, monkeypatch):
+    recipe, save, seen = toy.recipe(folder), storage.save, []
+    train(recipe, tmp_path / "straight")
+
+    def slowly(*arguments):
+        time.sleep(0.2)  # Meanwhile the next epoch changes the weights and the optimiser's state.
+        save(*arguments)
+
+    def log(line):
+        if line.startswith("epoch"):
+            seen.append(
+                (storage.load(tmp_path / "slow/resume.safetensors", "resume"), threading.current_thread())
+            )
+
+    monkeypatch.setattr(storage, "save", slowly)
+    train(recipe, tmp_path / "slow", log=log)
+    for epoch, ((tensors, info), thread) in enumerate(seen, 1):
+        assert (len(info["history"]), tensors["trainer/0.input_weight/step"]) == (epoch, 3 * epoch)
+        assert thread is threading.main_thread()
+    assert len(seen) == 3 and weights(tmp_path / "slow") == weights(tmp_path / "straight")
 
 
 def test_a_full_disk_leaves_the_last_good_save(trained, tmp_path):

@@ -15,6 +15,7 @@ from fewfire import data, nn
 from fewfire.data import Splits
 from fewfire.events import Events
 from fewfire.training.loop import health
+from fewfire.training.loop.saving import Saver, copied
 from fewfire.training.loop.trainer import Log, Trainer, run_epoch
 from fewfire.training.recipes.capacity import check_fits, explaining_memory
 from fewfire.training.recipes.models import build_model, device_of, to_device, widths_of
@@ -54,7 +55,7 @@ def fit(
         if progress:
             trainer.load_state(progress.trainer)
         else:
-            progress = Progress(recipe, changes, fingerprint(splits), weights=_copy(model))
+            progress = Progress(recipe, changes, fingerprint(splits), weights=copied(model.state_dict()))
             if leads:
                 stack.enter_context(folders.claimed(folder))
                 folders.check_free(folder)  # Another run may have taken it while the data was read.
@@ -66,7 +67,7 @@ def fit(
             size = sum(parameter.numel() for parameter in model.parameters())
             start = f"resuming after epoch {len(progress.history)}" if progress.history else "training"
             log(f"model: {widths} {recipe.model.cell}, {size:,} parameters; {start} in {folder}")
-        _epochs(trainer, splits, progress, folder, log)
+        _epochs(trainer, splits, progress, Saver(folder, log), bar=log is not None)
         if not leads:
             return None
         model.load_state_dict(progress.best)
@@ -129,7 +130,7 @@ def _size(samples: data.Samples, name: str) -> str:
     return f"{len(samples):,} {name}" + (f" ({named})" if groups else "")
 
 
-def _epochs(trainer: Trainer, splits: Splits, progress: Progress, folder: Path, log: Log | None) -> None:
+def _epochs(trainer: Trainer, splits: Splits, progress: Progress, saver: Saver, bar: bool) -> None:
     recipe, model = trainer.recipe, trainer.model
     watch = health.Watch(model, recipe, _probe(recipe, splits))
     if trainer.leads():
@@ -137,7 +138,7 @@ def _epochs(trainer: Trainer, splits: Splits, progress: Progress, folder: Path, 
     for epoch in range(len(progress.history), recipe.train.epochs):
         start = time.perf_counter()
         try:
-            totals = run_epoch(trainer, splits.train, epoch, bar=log is not None)
+            totals = run_epoch(trainer, splits.train, epoch, bar, saver.poll)
             progress.trainer = trainer.state()
             if not trainer.leads():
                 continue
@@ -147,14 +148,13 @@ def _epochs(trainer: Trainer, splits: Splits, progress: Progress, folder: Path, 
                 f"stopped in epoch {epoch + 1} because {error}. The last save is intact; "
                 "try a lower train.learning_rate"
             ) from None
+        finally:
+            saver.finish()
         entry = {**entry, "firing_rates": watch.check(), "seconds": time.perf_counter() - start}
-        progress.weights = _copy(model)
+        progress.weights = copied(model.state_dict())
         improved = progress.record(entry)
-        progress.save(folder)
-        if improved:
-            save_model(folder, recipe, progress.best)
-        if log:
-            log(results.epoch_line(entry, recipe.train.epochs) + " *" * improved)
+        saver.start(progress, improved, results.epoch_line(entry, recipe.train.epochs) + " *" * improved)
+    saver.finish()
 
 
 def _validate(trainer: Trainer, splits: Splits) -> dict[str, float]:
@@ -171,7 +171,3 @@ def _probe(recipe: Recipe, splits: Splits) -> data.Batch:
     """A fixed batch, on which to set and to watch firing rates."""
     chosen = results.spread(splits.train, _PROBE_SAMPLES)
     return to_device(results.cropped(chosen.batch(range(len(chosen)))), recipe)
-
-
-def _copy(model: torch.nn.Module) -> storage.Tensors:
-    return {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}

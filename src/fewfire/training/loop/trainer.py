@@ -27,6 +27,7 @@ from fewfire.training.recipes.recipe import Recipe
 from fewfire.training.runs.storage import Tensors
 
 Log = Callable[[str], None]
+BAR_DELAY = 1.0  # Seconds. A shorter epoch shows no progress bar, which would only flicker.
 
 
 class Totals(NamedTuple):
@@ -121,7 +122,13 @@ class Trainer:
         self.optimizer.step(learning_rate)
 
 
-def run_epoch(trainer: Trainer, samples: Samples, epoch: int, bar: bool = False) -> Totals:
+def run_epoch(
+    trainer: Trainer,
+    samples: Samples,
+    epoch: int,
+    bar: bool = False,
+    after_step: Callable[[], None] = lambda: None,
+) -> Totals:
     """Everything random is a function of the seed and the epoch, so a save needs no generator's state."""
     from tqdm import tqdm
 
@@ -139,14 +146,16 @@ def run_epoch(trainer: Trainer, samples: Samples, epoch: int, bar: bool = False)
         for layer in model.modules()
         if settings.anneal and isinstance(cut := getattr(layer, "surrogate", None), Cutoff)
     }
+    hidden = None if bar else True  # None hides the bar unless it goes to a terminal.
     model.train()
     try:
-        with tqdm(groups, f"epoch {epoch + 1}", leave=False, delay=1, disable=None if bar else True) as shown:
+        with tqdm(groups, f"epoch {epoch + 1}", leave=False, delay=BAR_DELAY, disable=hidden) as shown:
             for update, (indices, batch) in enumerate(zip(shown, batches, strict=True), epoch * len(groups)):
                 for layer, cut in cutoffs.items():
                     layer.surrogate = cut.annealed(update)
                 rate = learning_rate(settings, update, settings.epochs * len(groups))
                 trainer.step(to_device(batch, trainer.recipe), indices, rate)
+                after_step()
         return trainer.drain()
     finally:
         for layer, cut in cutoffs.items():
