@@ -281,3 +281,8 @@ def test_the_published_cnn_on_nmnist(real_data):
             correct += int((model(x, lengths=lengths)[0].sum(0).argmax(1) == labels).sum())
     print(f"{correct} of {len(test)} correct")
     assert correct >= 93 and len(test) == 100
+
+
+def test_a_file_that_cannot_be_written_is_named(tmp_path):
+    with pytest.raises(OSError, match=r"cannot write .*model\.nir"):
+        ff.interop.to_nir(ff.nn.LIF(2, 2, reset="zero"), tmp_path / "absent/model.nir", dt=1e-3)

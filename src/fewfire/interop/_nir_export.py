@@ -1,5 +1,6 @@
 """From layers to NIR's continuous neurons, such that forward Euler gives the layers back."""
 
+import io
 import math
 import os
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fewfire._atomic import replacing
+from fewfire._atomic import write_atomically
 from fewfire.cells import spiking
 from fewfire.interop import _cells
 from fewfire.interop._chain import PerStep, check_unaltered, refusing
@@ -35,8 +36,8 @@ def to_nir(model: torch.nn.Module, path: str | os.PathLike[str] | None = None, *
             builder.add(str(index), module)
     graph = builder.finish()
     if path is not None:
-        with replacing(Path(path)) as partial:
-            builder.nir.write(partial, graph)
+        builder.nir.write(contents := io.BytesIO(), graph)
+        write_atomically(Path(path), contents.getvalue())
     return graph
 
 
