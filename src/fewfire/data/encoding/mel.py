@@ -4,7 +4,6 @@ import functools
 from fractions import Fraction
 
 import numpy as np
-import torch
 
 from fewfire.data._settings import MAX_STEPS, Settings
 from fewfire.data.formats.audio import check_size
@@ -32,8 +31,7 @@ def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
     frames = np.lib.stride_tricks.sliding_window_view(padded, width)[hop::hop][:steps]
     power = np.empty((steps, settings.bands), np.float32)
     for start in range(0, steps, _BLOCK):
-        # NumPy's transform takes over twice as long as torch's, and SciPy's is slow to import.
-        spectrum = torch.fft.rfft(torch.from_numpy(frames[start : start + _BLOCK] * window), size).numpy()
+        spectrum = np.fft.rfft(frames[start : start + _BLOCK] * window, size)
         power[start : start + _BLOCK] = (spectrum.real**2 + spectrum.imag**2) @ filters
     return 10 * np.log10(power + np.float32(10 ** (settings.floor / 10)))
 
