@@ -13,11 +13,18 @@ DOCS = ROOT / "docs"
 STORED = json.loads(RESULTS.read_text())
 GROUPS, SECOND = STORED["groups"], STORED["second"]
 STAGES = {
-    "Forward": ["input_sums", "forward_steps"],
+    "Forward": ["add_rows", "forward_steps"],
     "Time loop, backward": ["backward_steps"],
-    "Input's gradient": ["input_gradient"],
-    "Weight gradients": ["weight_gradients"],
-    "Lists and packing": ["check_lists", "pack", "collect_lists", "list_columns", "dropout_scale"],
+    "Input's gradient": ["dot_rows", "dot_all_rows"],
+    "Weight gradients": ["add_gradient_rows"],
+    "Lists and packing": [
+        "read_nonzeros",
+        "replay_listed",
+        "replay_nonzeros",
+        "sort_by_source",
+        "drop",
+        "pack",
+    ],
 }
 
 

@@ -25,7 +25,7 @@ from benchmarks.revision.workers import worker
 from benchmarks.speed import RESULTS
 from benchmarks.speed.delta import delta_rows, streaming_rows
 from benchmarks.speed.epochs import epoch_rows
-from benchmarks.speed.kernels import ceiling_step, task_shares
+from benchmarks.speed.kernels import ceiling_step, kernel_shares
 from benchmarks.speed.peers import PEERS
 from fewfire.bench.compare import activity
 from fewfire.bench.timing import machine, measure
@@ -48,7 +48,7 @@ def spiking_row(workload, peers, rounds=3, explain=False):
         steps["ceiling"], additions = ceiling_step()
     timings = measure({name: step for name, step in steps.items() if step}, rounds, seconds=0.25)
     if explain:
-        row |= {"ceiling": additions / timings.pop("ceiling").median * 1e3, "kernels": task_shares(step)}
+        row |= {"ceiling": additions / timings.pop("ceiling").median * 1e3, "kernels": kernel_shares(step)}
     return row | {"ms": timings}
 
 

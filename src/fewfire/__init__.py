@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from fewfire import cells, nn, surrogate
     from fewfire.engine import FallbackWarning, backend
     from fewfire.events import Events
-    from fewfire.nn.profiling import profile
+    from fewfire.nn import profile
 
 __version__ = "0.1.0"
 __all__ = ["Events", "FallbackWarning", "backend", "cells", "nn", "profile", "surrogate"]
 
 # Everything is imported on first use, so that `fewfire --help` does not wait for torch.
-_HOMES = {"Events": "events", "FallbackWarning": "engine", "backend": "engine", "profile": "nn.profiling"}
+_HOMES = {"Events": "events", "FallbackWarning": "engine", "backend": "engine", "profile": "nn"}
 _LAZY = ("checkpoint", "data", "distributed", "hardware", "interop", "optim", "training")
 
 

@@ -72,6 +72,21 @@ def has_backward_hooks(module: Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
+def is_hooked(module: Module) -> bool:
+    """Whether calling the module does anything but run the `forward` of its class."""
+    shared = torch.nn.modules.module
+    return bool(
+        has_forward_hooks(module)
+        or has_backward_hooks(module)
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+        or type(module).__call__ is not Module.__call__
+        or "forward" in vars(module)
+    )
+
+
 def children(module: Module) -> dict[str, Any]:
     """Unlike `named_children`, this names a module each time that it appears."""
     return module._modules

@@ -4,7 +4,7 @@ import torch
 from torch.utils import _pytree
 
 import fewfire as ff
-from fewfire.checkpoint import Disk, Double, Hierarchical, Host, Remote, Standard
+from fewfire.checkpoint import Disk, Double, Hierarchical, Host, Remote, Standard, Tape
 from fewfire.events import lists, with_values
 
 STEPS, BATCH, WIDTH = 23, 3, 6
@@ -13,7 +13,7 @@ SCHEDULES = [
     *(
         schedule
         for store in (Disk(), Host())
-        for schedule in (Remote(4, store), Hierarchical(3, 3, store), Double(3, 9, store))
+        for schedule in (Remote(4, store), Hierarchical(3, 3, store), Double(3, 9, store), Tape(4, store))
     ),
 ]
 

@@ -15,14 +15,25 @@ import fewfire as ff
 from fewfire.checkpoint import Double, Hierarchical, Host, Remote, Standard
 from fewfire.checkpoint._costs import Costs, Timing
 from fewfire.checkpoint._planner import Planner, RemoteMemory
-from fewfire.checkpoint._probe import observing
+from fewfire.checkpoint._probe import metering
 from fewfire.checkpoint._sizes import format_size, parse_size
 from fewfire.nn import Checkpointed
 from tests.checkpoint.compare import assert_same, spikes, spiking
 
 pytestmark = pytest.mark.usefixtures("reference")
 
-COSTS = Costs(fixed=1e6, weights=1e5, gradients=1e5, snapshot=1e5, step=1e4, entries=0, slots=0, entry=16)
+COSTS = Costs(
+    fixed=1e6,
+    weights=1e5,
+    gradients=1e5,
+    snapshot=1e5,
+    step=1e4,
+    entries=0,
+    slots=0,
+    entry=16,
+    weight_scratch=1e5,
+    saved_step=1e4,
+)
 TIMING = Timing(1e-5, 1e-3, 3e-5, 3e-3)
 
 
@@ -188,11 +199,11 @@ def test_a_call_leaves_nothing_behind(kind):
     long = Checkpointed(ff.nn.Sequential(kind(5, 8), ff.nn.Readout(8, 2)), "standard")
     made = []
 
-    def note(call, result):
-        tensors = [*result.outputs, *result.state.values(), *_pytree.tree_leaves(result.events or [])]
+    def note(backend, calls, results):
+        tensors = [each for each in _pytree.tree_leaves(results) if each is not None]
         made.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in tensors)
 
-    with ff.backend("cpu"), observing(note):
+    with ff.backend("cpu"), metering(note):
         long(torch.randn(100, 2, 5))[0].sum().backward()
     gc.collect()
     assert made

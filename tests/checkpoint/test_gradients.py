@@ -53,7 +53,9 @@ class Elman(torch.nn.Module):
         return (y, ff.Events.from_dense(y.relu())), {"h": y[-1], "count": count + len(x)}
 
 
-@pytest.mark.parametrize("schedule", [*SCHEDULES, "standard", "remote", "hierarchical", "double"], ids=str)
+@pytest.mark.parametrize(
+    "schedule", [*SCHEDULES, "standard", "remote", "hierarchical", "double", "tape"], ids=str
+)
 def test_each_schedule_and_store(schedule):
     model = spiking("none", dropout=0.3)
     assert_same(model, schedule, ff.Events.from_dense(spikes()), lengths=LENGTHS)

@@ -23,10 +23,11 @@ def test_a_row_for_each_schedule_and_a_choice_that_fits(capsys):
     assert main([*SMALL, "--set", "memory=20MB"]) == 0
     out = capsys.readouterr().out
     rows = table(out)
-    assert list(rows) == ["none", "standard", "remote", "hierarchical", "double"]
+    assert list(rows) == ["none", "standard", "remote", "hierarchical", "double", "tape"]
     for kind, row in rows.items():
-        assert row[-3] == ("no" if kind == "none" else "yes")
-        assert (parse_size(row[-6]) <= 20e6) == (kind != "none")
+        fits = kind not in ("none", "tape")
+        assert row[-3] == ("yes" if fits else "no")
+        assert (parse_size(row[-6]) <= 20e6) == fits
     assert "chosen: standard, chunk" in out and "model's figures" not in out
 
 

@@ -1,16 +1,14 @@
 """Starting up, and the cache of machine code."""
 
-import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numba
 import pytest
 import torch
 
 import fewfire as ff
-from fewfire.engine.cpu import cache, numba_settings
+from fewfire.engine.cpu.compiler import cache
 
 
 def test_imports_stay_light_and_a_warm_start_needs_no_compiler():
@@ -24,14 +22,6 @@ print(loaded("numba", "sympy", "torch._dynamo", "torch.utils.cpp_extension"))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert (result.stdout, result.stderr) == ("[]\n[]\n", "")
-
-
-def test_compiling_leaves_numba_as_the_user_set_it(monkeypatch):
-    monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
-    level = numba.config.OPT
-    with numba_settings.for_kernels():
-        assert numba.njit(lambda: 1).signatures == []  # A plain function would have none.
-    assert (numba.config.OPT, numba.config.DISABLE_JIT, gc.isenabled()) == (level, True, True)
 
 
 @pytest.fixture

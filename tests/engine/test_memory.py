@@ -4,8 +4,12 @@ import pytest
 import torch
 
 import fewfire as ff
+from fewfire.connections import Matrix
 from fewfire.engine import tracing
-from fewfire.engine.cpu import backward_layout, dots_layout, forward_layout, operands, pool
+from fewfire.engine.cpu.passes import stack
+from fewfire.engine.cpu.passes.backward_layout import backward_layout
+from fewfire.engine.cpu.passes.forward_layout import forward_layout
+from fewfire.engine.cpu.runtime import pool
 
 
 def test_the_pool_reuses_memory_only_once_its_last_view_is_gone():
@@ -41,14 +45,9 @@ def test_scratch_of_different_sizes_ends_up_in_one_block():
 def test_scratch_stays_in_proportion_at_extreme_shapes(sources, units, batch):
     layer = ff.nn.LIF(2, 2)
     program = tracing.program(layer.cell, tracing.split_constants(layer.constants()).signature, False, True)
-    shape, needed = (
-        operands.Shape(program, 100, batch, sources, units, False, False, False),
-        [False, True] * 2,
-    )
-    forward = forward_layout.forward_layout(shape, 0, 1024, 2)
-    load = dots_layout.Load(1024, dense=False)
-    backward = backward_layout.backward_layout(shape, 0, backward_layout.Needed(*needed), load, load, 2)
+    layers = (stack.Layer(program, units, ("u",), Matrix(sources), None, 4, 0, 0, False, frozenset()),)
+    weight = 0, "input", "weight"
+    shape = stack.Stack(100, batch, layers, (stack.OFFSETS, weight), 1024, 2)
     one_step_and_weights = 4 * units * (batch + sources)
-    assert all(
-        sum(layout.scratch.bytes.values()) < 4 * one_step_and_weights for layout in (forward, backward)
-    )
+    for layout in forward_layout(shape), backward_layout(shape, (), (weight,), (1024,)):
+        assert sum(layout.memory.sizes.values()) < 4 * one_step_and_weights

@@ -18,7 +18,7 @@ def through_a_cell(function, x, backend="cpu"):
         Cell(lambda s, c, p: Step({}, None, tuple(function(c.total()))), state=()), None, len(x)
     )
     with ff.backend(backend):
-        return torch.stack(layer._run(x[None, None], None, None)[0].outputs)[:, 0, 0]
+        return torch.stack(ff.engine.run(layer._prepare(x[None, None], None, None)[0]).outputs)[:, 0, 0]
 
 
 def everything(x):

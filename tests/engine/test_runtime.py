@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
 import fewfire as ff
-from fewfire.engine.cpu import threads
+from fewfire.engine.cpu.runtime import threads
 from fewfire.events import from_lists
 
 
@@ -60,8 +60,8 @@ def test_python_does_no_work_for_each_step():
             model(x)[0].sum().backward()
         return pstats.Stats(profile).total_calls
 
-    python_calls(10)
-    first_few, few, first_many, many = map(python_calls, (11, 11, 1000, 1000))
+    python_calls(2000)
+    first_few, few, first_many, many = map(python_calls, (2001, 2001, 20_000, 20_000))
     assert first_many < first_few + 100 and many < few + 100
     assert few < first_few  # Calls of one shape share their layout.
 
@@ -151,6 +151,29 @@ def test_a_fallback_says_so_and_a_named_backend_raises():
         layer(x)
     with ff.backend("cpu"), pytest.raises(TypeError, match=r"expected torch\.float32"):
         layer(x)
+
+
+def test_launches_run_alone_for_a_while_after_repeated_stalls():
+    crowding = threads.Crowding()
+    for start, seconds, was_late in [(0, 0.006, True), (1, 0.1, False), (2, 0.0005, True)]:
+        crowding.note(start, start + seconds, was_late)
+        assert not crowding.is_crowded(start + seconds)
+    crowding.note(3, 3.006, True)
+    assert crowding.is_crowded(3.1) and not crowding.is_crowded(4)
+
+
+def test_a_thread_that_comes_when_all_is_done_is_reported(monkeypatch):
+    def one_after_the_other(first, last, grain, kernel, job):
+        for worker in range(first, last):
+            threads._callback(kernel)(worker, worker + 1, job)
+
+    reports = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(threads, "_parallel_for", lambda: one_after_the_other)
+    monkeypatch.setattr(threads, "crowding", threads.Crowding())
+    monkeypatch.setattr(threads.crowding, "note", lambda start, stop, was_late: reports.append(was_late))
+    ff.nn.Readout(20, 300)(ff.Events.from_dense(torch.rand(200, 6, 20) < 0.3))
+    assert reports == [True]
 
 
 def test_without_torchs_thread_pool_it_warns_and_runs_serially(monkeypatch):

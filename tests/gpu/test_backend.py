@@ -109,7 +109,7 @@ def _every_operator(state, currents, p):
 def test_every_operator_and_a_cell_without_state(device):
     sizes = torch.logspace(-6, 2, 63)
     x = torch.cat([-sizes, sizes, torch.tensor([0, 0.5])]).to(device).requires_grad_()
-    call = ff.engine.Call(Cell(_every_operator, ()), {"edge": 0.7}, x[None, None], {})
+    call = ff.engine.Call(Cell(_every_operator, ()), {"edge": 0.7}, len(x), x[None, None], {})
     outputs = ff.engine.run(call).outputs
     with ff.backend("reference"):
         exact = ff.engine.run(call._replace(inputs=call.inputs.double())).outputs
@@ -165,7 +165,7 @@ def test_switching_the_interpreter_too_late_is_explained(interpreted, monkeypatc
 
 def test_auto_keeps_cuda_on_the_reference_and_says_how_to_opt_in():
     with ff.backend("auto"), pytest.warns(ff.FallbackWarning, match=r'opt in .*backend\("triton"\)'):
-        assert ff.engine.backends.choose(torch.float32, torch.device("cuda")) == "reference"
+        assert ff.engine.backends.choose(torch.float32, torch.device("cuda")).NAME == "reference"
 
 
 @pytest.mark.parametrize("barrier", range(5))

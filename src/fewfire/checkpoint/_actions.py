@@ -24,6 +24,22 @@ class Reverse:
 
 
 @dataclass(frozen=True)
+class Record:
+    """As `Advance`, but all that the chunk's backward pass needs becomes the local snapshot of `start`."""
+
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Unwind:
+    """Backpropagates through a chunk that was recorded, and whose snapshot is local."""
+
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
 class Keep:
     """Copies the working state to local memory."""
 
@@ -58,4 +74,4 @@ class Fetch:
     steps: tuple[int, ...]
 
 
-Action = Advance | Reverse | Keep | Restore | Drop | Send | Fetch
+Action = Advance | Reverse | Record | Unwind | Keep | Restore | Drop | Send | Fetch

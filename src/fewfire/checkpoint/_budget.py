@@ -1,5 +1,7 @@
 """Plans each call, and holds it to its budget while it runs."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +11,15 @@ from fewfire import engine
 from fewfire.checkpoint._costs import Costs
 from fewfire.checkpoint._executor import execute, needs_gradient
 from fewfire.checkpoint._planner import Plan, Planner, RemoteMemory
-from fewfire.checkpoint._probe import observing, probe
+from fewfire.checkpoint._probe import metering, probe
 from fewfire.checkpoint._problem import Problem
 from fewfire.checkpoint._schedules import Schedule
 from fewfire.checkpoint._snapshots import random_state, set_random_state
 from fewfire.checkpoint._spans import values
-from fewfire.checkpoint._stores import Host, Store, default_store
+from fewfire.checkpoint._stores import Host, Store, default_store, free_bytes
 
 _HOST = RemoteMemory(latency=2e-5, bandwidth=1e10)
+_DISK_SHARE = 0.5  # Of the free space, that the planner may choose to fill.
 
 
 class _Overrun(Exception):
@@ -41,9 +44,10 @@ class Budget:
     def planner(self, problem: Problem, state: Any) -> Planner:
         costs, timing = probe(problem, state, needs_gradient(problem, state))
         store = getattr(self.schedule, "store", None) or self.store
-        remote = RemoteMemory()
-        if isinstance(store or default_store(problem.device), Host):
+        if isinstance(used := store or default_store(problem.device), Host):
             remote = replace(_HOST, shares_local=problem.device.type == "cpu")
+        else:  # A schedule that was asked for by name is tried whatever the room.
+            remote = RemoteMemory(capacity=math.inf if self.schedule else _DISK_SHARE * free_bytes(used))
         return Planner(costs, timing, problem.steps, remote, store)
 
     def run(self, problem: Problem, state: Any) -> tuple[Any, Any]:
@@ -60,7 +64,7 @@ class Budget:
             plan = self._choose(planner)
             watch = _Watch(planner.costs, plan, self.memory, problem.steps)
             try:
-                with observing(watch.layer), problem.reporting(watch.span):
+                with metering(watch.calls), problem.reporting(watch.span):
                     return execute(problem, state, plan.schedule)
             except _Overrun as overrun:  # Start again, knowing better. The estimate rises each time.
                 planner = replace(planner, costs=overrun.corrected(planner.costs))
@@ -91,9 +95,11 @@ class _Watch:
         self._room += self._chunked * costs.allowed_output(steps)
         self._current = self._most = self._output = 0
 
-    def layer(self, call: engine.Call, result: engine.Result) -> None:
-        if result.events is not None:
-            self._current += len(values(result.events))
+    def calls(
+        self, backend: engine.Backend, calls: Sequence[engine.Call], results: Sequence[engine.Result]
+    ) -> None:
+        if (events := results[-1].events) is not None:
+            self._current += len(values(events))
             self._most = max(self._most, self._current)
             self._check()
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 
 _HEADROOM = 1.25  # On the measured length of the lists, which varies along a sequence.
-_REUSE = 1.25
-_SHARES_BUFFERS = 0.5625  # The pool lends a block to requests of at least this share of its first use.
+_REUSE = 1.25  # An allocator hands the buffers of one chunk to the next, and rounds them up so that they fit.
+_SHARES_BUFFERS = 0.5  # It does not hand a buffer to a request for less than this share of it.
+_STORED_ENTRY = 8  # An index and a value.
 _FULL_STEPS = 4  # A short span varies more, so allow it this many steps with every unit listed.
 
 
@@ -13,19 +14,23 @@ class Costs:
     """Bytes, unless they are entries."""
 
     fixed: float  # Scratch, and a few working states.
-    weights: float  # They exist already, but a call may repack them.
+    weights: float  # They exist already, and count only on a device that must hold them too.
     gradients: float  # Of the weights.
     snapshot: float
     step: float  # For each step of the span that is being backpropagated, without its event lists.
     entries: float  # Listed by all layers in one step.
     slots: float  # The entries of one step if every unit were listed.
     entry: float  # For each of those entries.
-    weight_sums: float = 0  # Partial sums of their gradients, as far as `weights` leaves no room for them.
+    weight_scratch: float = 0  # Copies of the weights, and partial sums of their gradients.
     block_step: float = 0  # Scratch for each step of a block, of which a layer has one at a time.
     block_steps: float = 0
     output: float = 0  # For each step of the whole sequence: a dense output and its gradient.
     output_entries: float = 0  # The entries of one step that are output, and so last for the whole sequence.
     input_gradient: float = 0  # For each step of the whole sequence.
+    saved_step: float = 0  # The part of `step` that is tensors saved for the backward pass.
+    graph_step: float = 0  # The part that is autograd's nodes.
+    saved_call: float = 0  # Likewise, of what a call keeps whatever its length.
+    graph_call: float = 0
 
     def allowed_entries(self, steps: int) -> float:
         return min(self.entries * _HEADROOM * steps + self.slots * _FULL_STEPS, self.slots * steps)
@@ -38,9 +43,7 @@ class Costs:
 
     def span(self, steps: int) -> float:
         """One forward and backward pass over so many steps."""
-        scratch = (
-            self.fixed + self.weights + self.weight_sums + self.block_step * min(steps, self.block_steps)
-        )
+        scratch = self.fixed + self.weight_scratch + self.block_step * min(steps, self.block_steps)
         return self.gradients + self.step * steps + self.entry * self.allowed_entries(steps) + scratch
 
     def chunked(self) -> "Costs":
@@ -51,6 +54,10 @@ class Costs:
         """A short last chunk takes buffers of its own, beyond what `chunked` allows for."""
         left = steps % chunk if steps > chunk else 0
         return self.step * max(left - (_REUSE - 1) * chunk, 0) if left < _SHARES_BUFFERS * chunk else 0
+
+    def tape(self, steps: int) -> float:
+        """What the backward pass of one call needs."""
+        return self.saved_call + self.saved_step * steps + _STORED_ENTRY * self.allowed_entries(steps)
 
     def lasting(self, steps: int) -> float:
         return (self.output + self.input_gradient) * steps + self.entry * self.allowed_output(steps)

@@ -98,7 +98,8 @@ def measure_store(store: Store, device: torch.device, nominal: RemoteMemory) -> 
 def on_device(planner: Planner, device: Device, resident_copies: int) -> Planner:
     """`resident_copies` counts the weights and the optimizer's tensors of their size."""
     timing = Timing(*(seconds / device.speed for seconds in vars(planner.timing).values()))
-    costs = replace(planner.costs, weights=planner.costs.weights * resident_copies)
+    costs = planner.costs
+    costs = replace(costs, weight_scratch=costs.weight_scratch + costs.weights * resident_copies)
     return replace(planner, costs=costs, timing=timing, remote=device.remote)
 
 
@@ -133,9 +134,12 @@ def _row(planner: Planner, kind: str, budget: int | None, weight_growth: Callabl
 
 
 def _widened(planner: Planner, width: float, weights: float) -> Planner:
-    costs, linear = planner.costs, ("snapshot", "step", "entries", "slots", "block_step")
+    costs, linear = (
+        planner.costs,
+        ("snapshot", "step", "entries", "slots", "block_step", "saved_step", "saved_call"),
+    )
     scaled: dict[str, Any] = {name: getattr(costs, name) * width for name in linear}
-    scaled |= {name: getattr(costs, name) * weights for name in ("weights", "weight_sums", "gradients")}
+    scaled |= {name: getattr(costs, name) * weights for name in ("weights", "weight_scratch", "gradients")}
     costs = replace(costs, **scaled)
     timing = Timing(*(seconds * weights for seconds in vars(planner.timing).values()))
     return replace(planner, costs=costs, timing=timing)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
-from torch.utils import _pytree
+
+from fewfire._torch import BatchNorm, NormBase, pytree, version
 
 
 def check_acts_in_order(module: torch.nn.Module) -> None:
@@ -17,8 +17,8 @@ def check_acts_in_order(module: torch.nn.Module) -> None:
             raise ValueError(
                 f"Checkpointed cannot run the bidirectional {who}: its steps depend on later ones"
             )
-        by_batch = isinstance(part, _BatchNorm) and (part.training or part.running_mean is None)
-        if by_batch or (isinstance(part, _NormBase) and part.training and part.track_running_stats):
+        by_batch = isinstance(part, BatchNorm) and (part.training or part.running_mean is None)
+        if by_batch or (isinstance(part, NormBase) and part.training and part.track_running_stats):
             raise ValueError(
                 f"Checkpointed cannot run {who}, which would take its statistics from each chunk. "
                 "Use LayerNorm, or freeze its running statistics with eval()"
@@ -26,7 +26,7 @@ def check_acts_in_order(module: torch.nn.Module) -> None:
 
 
 def check_same_state(recomputed: Any, original: Any, start: int, stop: int) -> None:
-    new, old = _pytree.tree_leaves(recomputed), _pytree.tree_leaves(original)
+    new, old = pytree.tree_leaves(recomputed), pytree.tree_leaves(original)
     if len(new) != len(old) or not all(map(_agree, new, old)):
         raise RuntimeError(
             f"Checkpointed recomputed steps {start}:{stop} and reached a different state this time, "
@@ -86,7 +86,3 @@ class Unchanged:
                     f"Checkpointed needs {name} to recompute, but it was modified by an inplace operation "
                     "after the forward pass. Call backward() before the optimizer's step"
                 )
-
-
-def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

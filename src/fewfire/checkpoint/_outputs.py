@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from fewfire._torch import pytree
 from fewfire.checkpoint._problem import Problem
 from fewfire.checkpoint._spans import sequences, span_of, time_axis, values
 from fewfire.events import Events
@@ -43,9 +43,7 @@ class Outputs:
         parts, self._parts = self._parts, []
         if self._summed:
             parts = [part.to(dtype) for part, dtype in zip(parts, self._dtypes, strict=True)]
-        return _pytree.tree_unflatten(
-            [Events.cat(p) if isinstance(p, list) else p for p in parts], self._tree
-        )
+        return pytree.tree_unflatten([Events.cat(p) if isinstance(p, list) else p for p in parts], self._tree)
 
     def gradients(self, whole: list[Tensor | None], start: int, stop: int) -> list[Tensor | None]:
         """A span's share of the gradient of each of `sequences(output)`."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fewfire.checkpoint._costs import Costs, Timing
-from fewfire.checkpoint._schedules import SCHEDULES, Double, Hierarchical, Remote, Schedule, Standard
+from fewfire.checkpoint._schedules import SCHEDULES, Double, Hierarchical, Remote, Schedule, Standard, Tape
 from fewfire.checkpoint._sizes import format_size
 from fewfire.checkpoint._stores import Store
 
@@ -15,6 +15,10 @@ _FAN_OUTS = (4, 8, 16, 64, 256)  # Chunks to a segment, or states to a transfer.
 _SAME_TIME = 1.01  # Within this of the fastest, less memory wins.
 _SAME_TIME_UNBUDGETED = 1.03  # With no budget to stop at, memory is worth more.
 _BOOKKEEPING = 400  # Bytes of Python objects for each snapshot, wherever it is.
+_TAPE_BOOKKEEPING = 20_000  # More for each recorded chunk: its hooks, and the places of its tensors.
+_PACKED_BYTES_A_SECOND = (
+    7e8  # A tape is copied, summed for its check and copied again, by the cores that compute.
+)
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,22 @@ class Planner:
             return math.ceil(self.costs.plain(self.steps))
         costs, steps, counts = self._chunked_costs, self.steps, schedule.counts(self.steps)
         held = counts.local + counts.remote * self.remote.shares_local
-        stored = (
-            held * costs.snapshot + (counts.local + counts.remote) * _BOOKKEEPING if costs.snapshot else 0
-        )
+        stored = held * self._snapshot(schedule) + (counts.local + counts.remote) * _BOOKKEEPING
+        if isinstance(schedule, Tape):
+            # One is being packed or unpacked, and every chunk keeps its graph and the state that it began
+            # with.
+            stored += self._snapshot(schedule) + costs.graph_step * steps
+            stored += (counts.remote + 1) * (costs.snapshot + costs.graph_call + _TAPE_BOOKKEEPING)
+        stored *= bool(costs.snapshot)  # Without a backward pass, nothing is stored.
         span = costs.span(min(schedule.chunk, steps)) + self.costs.remainder(schedule.chunk, steps)
         return math.ceil(span + costs.gradients + stored + costs.lasting(steps))  # Gradients add up apart.
+
+    def _snapshot(self, schedule: Schedule) -> float:
+        return (
+            self.costs.tape(min(schedule.chunk, self.steps))
+            if isinstance(schedule, Tape)
+            else self.costs.snapshot
+        )
 
     def seconds(self, schedule: Schedule | None) -> float:
         timing, steps = self.timing, self.steps
@@ -68,10 +83,10 @@ class Planner:
         work += timing.advance(counts.recomputed_steps, counts.recomputed_chunks)
         if not counts.transfers:
             return work
-        each = (
-            self.remote.latency
-            + counts.remote / counts.transfers * self.costs.snapshot / self.remote.bandwidth
-        )
+        size = counts.remote / counts.transfers * self._snapshot(schedule)
+        each = self.remote.latency + size / self.remote.bandwidth
+        if isinstance(schedule, Tape):  # Unlike a state, it is large enough for its copies to take time.
+            work += 2 * counts.transfers * size / _PACKED_BYTES_A_SECOND
         sending = getattr(schedule, "segment", schedule.chunk)
         hiding = timing.advance(sending, sending // schedule.chunk), timing.reverse(schedule.chunk)
         return work + counts.transfers * sum(max(each - time * self.remote.overlaps, 0) for time in hiding)
@@ -84,7 +99,7 @@ class Planner:
             sent = {schedule: schedule.counts(self.steps).remote for schedule in sized}
             # Sizes at which nothing is sent would be the standard schedule under another name.
             true_to_kind = [schedule for schedule in sized if sent[schedule]] or sized
-            schedules += [s for s in true_to_kind if sent[s] * self.costs.snapshot <= self.remote.capacity]
+            schedules += [s for s in true_to_kind if sent[s] * self._snapshot(s) <= self.remote.capacity]
         return [Plan(schedule, self.memory(schedule)) for schedule in schedules]
 
     def fastest(self, plans: list[Plan], budget: float, slack: float = _SAME_TIME) -> Plan | None:
@@ -131,8 +146,8 @@ class Planner:
     def _with_chunk(self, kind: str, chunk: int) -> Iterator[Schedule]:
         if kind == "standard":
             yield Standard(chunk)
-        elif kind == "remote":
-            yield Remote(chunk, self.store)
+        elif kind in ("remote", "tape"):
+            yield (Remote if kind == "remote" else Tape)(chunk, self.store)
         else:
             for n in _FAN_OUTS:
                 yield (

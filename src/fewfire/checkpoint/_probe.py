@@ -7,15 +7,15 @@ rounding: a resumed run can equal a straight one.
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from fewfire import engine
+from fewfire._torch import pytree
 from fewfire.checkpoint._costs import Costs, Timing
 from fewfire.checkpoint._guards import graph_nodes
 from fewfire.checkpoint._problem import Problem
@@ -26,29 +26,30 @@ from fewfire.events import Events, lists
 _SPAN = 32  # Activity is averaged over so many steps.
 _PIECE_BYTES = 8e6  # A span runs in pieces of this size, or the weights', lest it break the budget itself.
 _NODE_BYTES = 900  # Of an autograd node, with the headers of the tensors that it saves.
-_ENTRY_BYTES = 9  # An index and a value, with the pool's slack.
-_PASSING_ENTRY_BYTES = 14  # Its staged copy and its gradient, which one layer at a time has.
-_BLOCK_ENTRY_BYTES = 20  # Its sorted copies, for the weight gradients of one block.
-_SCRATCH_BYTES = 2e6
-_POOL_SLACK = 1.125
-_BLOCK_ROWS = 1024  # For each thread of the CPU backend.
+_RUNTIME_BYTES = 2e6  # Layouts, allocator slack and the like, which nothing states.
+_FULL_ENTRY_BYTES = 24  # An entry before any backend has been asked, which only sizes the pieces.
+_ACTIVE_SHARE = 0.25  # Taken where the lists are not seen. A dense product is about as fast as this.
+_CACHE_BYTES_A_SECOND, _MEMORY_BYTES_A_SECOND = 3e11, 2e9
+_NEURON_SECONDS, _NODE_SECONDS, _STEP_SECONDS, _CALL_SECONDS = 5e-10, 3e-6, 1e-6, 2e-3
 _WORKING_STATES = 6  # The working state, the next one, the one to check against, and their gradients.
 
 
 @contextlib.contextmanager
-def observing(observe: Callable[[engine.Call, engine.Result], None]) -> Iterator[None]:
-    """Reports each layer that runs on this thread."""
+def metering(
+    measure: Callable[[engine.Backend, Sequence[engine.Call], Sequence[engine.Result]], None],
+) -> Iterator[None]:
+    """Reports all that a backend runs on this thread."""
     thread = threading.get_ident()
 
-    def observer(owner: object, backend: str, call: engine.Call, result: engine.Result) -> None:
+    def meter(*arguments: Any) -> None:
         if threading.get_ident() == thread:
-            observe(call, result)
+            measure(*arguments)
 
-    engine.observers.append(observer)
+    engine.meters.append(meter)
     try:
         yield
     finally:
-        engine.observers.remove(observer)
+        engine.meters.remove(meter)
 
 
 @dataclass
@@ -59,14 +60,14 @@ class _Tally:
     elsewhere: list[Tensor] = field(default_factory=list)  # Counted in another way, or there already.
     saves: Counter[int] = field(default_factory=Counter)
     shared_weights: int = 0  # Two operators use these, and each makes a gradient.
-    bytes: float = 0
+    saved: int = 0  # Bytes, for the backward pass.
+    bytes: float = 0  # With their gradients and the graph.
     passing: int = 0  # The largest dense tensor that is made and dropped again.
-    last_record: Tensor | None = None  # A fused layer saves all that its steps need as one run of bytes.
-    layers: float = 0  # The records of our layers, and their dense outputs with the gradients of those.
-    currents: int = 0  # Those of the widest layer. A block holds them and their gradient.
-    weights: int = 0  # Those of the largest.
-    entries: int = 0
-    busiest: int = 0  # The most entries of one layer.
+    our_weights: int = 0  # Torch may repack the others.
+    outputs: int = 0  # The dense outputs of our layers.
+    footprints: list[engine.Footprint] = field(default_factory=list)
+    entries: int = 0  # Of the events that calls returned. Those between fused layers take no memory.
+    busiest: int = 0  # The most entries of one call.
     slots: int = 0
     nodes: int = 0
     output: int = 0
@@ -75,64 +76,61 @@ class _Tally:
 
     def hold(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
-        if tensor.dtype == torch.uint8:
-            self.last_record = tensor
         if tensor.layout == torch.strided:
             address = tensor.data_ptr()
             self.saves[address] += 1
             self.held[address] = max(tensor, self.held.get(address, tensor), key=lambda view: view.nbytes)
         return tensor
 
-    def layer(self, call: engine.Call, result: engine.Result) -> None:
-        if result.events is not None:
-            self.hold(lists(result.events).offsets)
-            self.elsewhere += [tensor.detach() for tensor in lists(result.events)[1:]]
-            self.entries += len(values(result.events))
-            self.busiest = max(self.busiest, len(values(result.events)))
-            self.slots += result.events.shape.numel()
-        currents = call.inputs.shape[:2].numel() * call.cell.gates * call.units * call.inputs.dtype.itemsize
-        self.currents = max(self.currents, currents)
-        weights = (call.input_weight, call.recurrent_weight)
-        self.weights = max(self.weights, sum(w.nbytes for w in weights if w is not None))
-        if isinstance(call.inputs, Tensor):  # They exist for the whole span, and not just for a block.
-            self.passing = max(self.passing, currents)
-        self.layers += 2 * sum(output.nbytes for output in result.outputs)
-        if self.last_record is not None:  # Our layers read it in place, and make no gradient of its size.
-            self.layers += _POOL_SLACK * self.last_record.nbytes
-            self.elsewhere.append(self.last_record)
-            self.last_record = None
+    def calls(
+        self, backend: engine.Backend, calls: Sequence[engine.Call], results: Sequence[engine.Result]
+    ) -> None:
+        self.footprints.append(backend.footprint(calls))
+        for synapses in filter(None, (each for call in calls for each in (call.input, call.recurrent))):
+            self.our_weights += sum(parameter.nbytes for parameter in synapses.parameters.values())
+        if (events := results[-1].events) is not None:
+            self.hold(lists(events).offsets)
+            self.elsewhere += [tensor.detach() for tensor in lists(events)[1:]]
+            self.entries += len(values(events))
+            self.busiest = max(self.busiest, len(values(events)))
+            self.slots += events.shape.numel()
+        if isinstance(currents := calls[0].inputs, Tensor):
+            self.passing = max(self.passing, currents.nbytes)
+        self.outputs += sum(output.nbytes for result in results for output in result.outputs)
 
     def close(self) -> None:
         """Counts the bytes, and lets go of them before the next span runs."""
         skipped = {t.untyped_storage().data_ptr() for t in self.elsewhere if t.layout == torch.strided}
-        sizes = [t.nbytes for t in self.held.values() if t.untyped_storage().data_ptr() not in skipped]
+        saved = [t for t in self.held.values() if t.untyped_storage().data_ptr() not in skipped]
+        self.saved = sum(t.nbytes for t in saved)
         # A backward operator holds the gradients of its output and of its input, beside what was saved.
-        self.bytes = self.layers + sum(sizes) + 2 * max([self.passing, *sizes]) + self.nodes * _NODE_BYTES
-        self.held, self.elsewhere, self.last_record = {}, [], None
+        largest = max([self.passing, *(t.nbytes for t in saved if t.is_floating_point())])
+        self.bytes = self.saved + 2 * (self.outputs + largest) + self.nodes * _NODE_BYTES
+        self.held, self.elsewhere = {}, []
 
 
 def _tally(problem: Problem, state: Any, start: int, stop: int) -> tuple[_Tally, Any]:
     tally = _Tally()
     tally.elsewhere += problem.weights().values()
-    state = _pytree.tree_map_only(Tensor, _fresh, state)
-    with observing(tally.layer), torch.autograd.graph.saved_tensors_hooks(tally.hold, lambda tensor: tensor):
+    state = pytree.tree_map_only(Tensor, _fresh, state)
+    with metering(tally.calls), torch.autograd.graph.saved_tensors_hooks(tally.hold, lambda tensor: tensor):
         x = problem.read(start, stop)
         y, state = problem.run(x, state, start, stop)
     shared = [w for w in problem.weights().values() if w.requires_grad and tally.saves[w.data_ptr()] > 1]
     tally.shared_weights = sum(weight.nbytes for weight in shared)
     if isinstance(problem.x, Tensor | Events):
-        tally.elsewhere += [t for t in _pytree.tree_leaves(problem.x) if t.dtype != torch.int64]
+        tally.elsewhere += [t for t in pytree.tree_leaves(problem.x) if t.dtype != torch.int64]
         tally.input = values(x).nbytes * x.requires_grad
     else:
-        for tensor in _pytree.tree_leaves(x):
+        for tensor in pytree.tree_leaves(x):
             tally.hold(tensor)
-    tally.nodes = len(graph_nodes(_pytree.tree_leaves((y, state))))
+    tally.nodes = len(graph_nodes(pytree.tree_leaves((y, state))))
     if problem.loss is None and not problem.reduces_time:
         for part in sequences(y)[0]:
             tally.output += (lists(part).offsets if isinstance(part, Events) else part).nbytes
             tally.output_entries += len(values(part)) * isinstance(part, Events)
     tally.close()
-    return tally, _pytree.tree_map_only(Tensor, Tensor.detach, state)
+    return tally, pytree.tree_map_only(Tensor, Tensor.detach, state)
 
 
 def _batch(problem: Problem) -> int:
@@ -145,7 +143,7 @@ def _fresh(tensor: Tensor) -> Tensor:
 
 def _piece_steps(one_step: _Tally, weight_bytes: int) -> int:
     """A power of two, so that a span divides into equal pieces, which share their buffers."""
-    at_most = one_step.bytes + (_ENTRY_BYTES + _PASSING_ENTRY_BYTES) * one_step.slots
+    at_most = one_step.bytes + _FULL_ENTRY_BYTES * one_step.slots
     fitting = max(int(max(_PIECE_BYTES, weight_bytes) // max(at_most, 1)), 2)
     return 1 << (fitting.bit_length() - 1)
 
@@ -177,32 +175,52 @@ def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
     many, active = warm[0], max(warming, warm, key=lambda pieces: sum(piece.entries for piece in pieces))
     entries, busiest = sum(piece.entries for piece in active), sum(piece.busiest for piece in active)
     share = max(busiest / entries, 0.5) if entries else 1  # The busiest layer may change with the input.
-    step = max((many.bytes - few.bytes) / (long - short), 0) if long > short else many.bytes
+
+    def line(few: float, many: float) -> tuple[float, float]:
+        """The bytes for each step, and those for a call."""
+        slope = max((many - few) / (long - short), 0) if long > short else many
+        return slope, max(many - slope * long, 0)
+
+    step, call = line(few.bytes, many.bytes)
+    saved, graph = line(few.saved, many.saved), line(few.nodes * _NODE_BYTES, many.nodes * _NODE_BYTES)
     gradients = backward * sum(w.nbytes for w in problem.weights().values() if w.requires_grad)
     snapshot = snapshot_size(state, problem.device)
+    # One call runs at a time, so the scratch is that of the most demanding.
+    most = engine.Footprint(*map(max, zip(engine.Footprint(0, 0), *many.footprints, strict=True)))
+    widest = max(
+        [engine.Footprint(0, 0), *many.footprints], key=lambda each: each.block_step * each.block_steps
+    )
     costs = Costs(
-        fixed=_SCRATCH_BYTES + _WORKING_STATES * snapshot + max(many.bytes - step * long, 0),
+        fixed=_RUNTIME_BYTES + _WORKING_STATES * snapshot + call,
         weights=weights,
-        gradients=_POOL_SLACK * gradients,
+        gradients=gradients,
         snapshot=backward * snapshot,
         step=step,
         entries=entries / span,
         slots=many.slots / long,
-        entry=_ENTRY_BYTES + _PASSING_ENTRY_BYTES * share,
-        weight_sums=backward * (max(2 * _POOL_SLACK * many.weights - weights, 0) + many.shared_weights),
-        block_step=2 * many.currents / long + backward * _BLOCK_ENTRY_BYTES * busiest / span,
-        block_steps=_BLOCK_ROWS * torch.get_num_threads() / max(_batch(problem), 1),
+        entry=(most.entry + most.passing_entry * share) or _FULL_ENTRY_BYTES,
+        weight_scratch=max(most.weights, weights - many.our_weights) + backward * many.shared_weights,
+        block_step=widest.block_step,
+        block_steps=widest.block_steps,
         output=(1 + backward) * many.output / long,
         output_entries=sum(piece.output_entries for piece in warm) / span,
         input_gradient=backward * many.input / long,
+        saved_step=backward * saved[0],
+        graph_step=backward * graph[0],
+        saved_call=backward * saved[1],
+        graph_call=backward * graph[1],
     )
     return costs, _nominal_timing(problem, costs, weights, (many.nodes - few.nodes) / max(long - short, 1))
 
 
 def _nominal_timing(problem: Problem, costs: Costs, weight_bytes: int, nodes_a_step: float) -> Timing:
-    """A step reads the active rows of the weights for each sample, and a call passes over all of them."""
-    density = min(costs.entries / costs.slots, 0.25) if costs.slots else 0.25
-    products = _batch(problem) * weight_bytes * density / 3e11
-    step = products + costs.slots * 5e-10 + nodes_a_step * 3e-6 + 1e-6
-    call = weight_bytes / 2e9 + 2e-3
+    """A step reads the active rows of the weights for each sample, and a call passes over all of them.
+
+    The rates are those of two cores of a server. Only their proportions matter, and only roughly.
+    """
+    active = min(costs.entries / costs.slots, _ACTIVE_SHARE) if costs.slots else _ACTIVE_SHARE
+    products = _batch(problem) * weight_bytes * active / _CACHE_BYTES_A_SECOND
+    step = products + costs.slots * _NEURON_SECONDS + nodes_a_step * _NODE_SECONDS + _STEP_SECONDS
+    call = weight_bytes / _MEMORY_BYTES_A_SECOND + _CALL_SECONDS
+    # Running backward as well makes three products for each one, of which one is over longer lists.
     return Timing(step, call, 4 * step, 2.5 * call)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fewfire import engine
-from fewfire.checkpoint._guards import version
+from fewfire._torch import version
 from fewfire.checkpoint._snapshots import random_state, set_random_state
 from fewfire.checkpoint._spans import count_steps, read_span, sequences, time_axis, values
 from fewfire.events import Events

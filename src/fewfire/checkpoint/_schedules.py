@@ -1,4 +1,4 @@
-"""The four schedules, as streams of actions.
+"""The schedules, as streams of actions.
 
 Every pass cuts time at the same multiples of `chunk`, because a dense product's rounding depends on its row
 count, and a recomputation that rounds differently could flip a spike.
@@ -9,7 +9,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import ClassVar, NamedTuple
 
-from fewfire.checkpoint._actions import Action, Advance, Drop, Fetch, Keep, Restore, Reverse, Send
+from fewfire.checkpoint._actions import (
+    Action,
+    Advance,
+    Drop,
+    Fetch,
+    Keep,
+    Record,
+    Restore,
+    Reverse,
+    Send,
+    Unwind,
+)
 from fewfire.checkpoint._stores import Store
 
 
@@ -180,7 +191,40 @@ class Double(Schedule):
         )
 
 
-SCHEDULES: dict[str, type[Schedule]] = {kind.name: kind for kind in (Standard, Remote, Hierarchical, Double)}
+@dataclass(frozen=True)
+class Tape(Schedule):
+    """Recomputes nothing, but sends all that each chunk's backward pass needs to `store`.
+
+    That is little for spiking layers, which keep three bits for each neuron and step, and much for dense
+    ones.
+    """
+
+    name = "tape"
+    store: Store | None = None
+
+    def forward(self, steps: int) -> Iterator[Action]:
+        for start in self._starts(steps):
+            yield Record(start, min(start + self.chunk, steps))
+            if start:  # It has been on its way while this chunk ran.
+                yield Drop(start - self.chunk)
+            if start + self.chunk < steps:
+                yield Send((start,))
+
+    def backward(self, steps: int) -> Iterator[Action]:
+        for start in reversed(self._starts(steps)):
+            if start:
+                yield Fetch((start - self.chunk,))
+            yield Unwind(start, min(start + self.chunk, steps))
+            yield Drop(start)
+
+    def counts(self, steps: int) -> Counts:
+        chunks = len(self._starts(steps))
+        return Counts(min(chunks, 2), max(chunks - 1, 0), max(chunks - 1, 0), 0, 0)
+
+
+SCHEDULES: dict[str, type[Schedule]] = {
+    kind.name: kind for kind in (Standard, Remote, Hierarchical, Double, Tape)
+}
 
 
 def _blocks(starts: range, size: int, backwards: bool = False) -> Iterator[range]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from fewfire._torch import pytree
 from fewfire.checkpoint._stores import Link, Store
 
 _ALIGNMENT = 16  # Bytes; enough to view any type.
@@ -28,13 +28,13 @@ class _Place(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    tree: _pytree.TreeSpec
+    tree: pytree.TreeSpec
     leaves: list[Any]  # A place for each tensor; other leaves are themselves.
     size: int
 
 
-def flatten(state: Any) -> tuple[list[Any], _pytree.TreeSpec]:
-    leaves, tree = _pytree.tree_flatten(state)
+def flatten(state: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    leaves, tree = pytree.tree_flatten(state)
     for leaf in leaves:
         # Tensors inside an unknown object would silently lose their gradient at each chunk's edge.
         if not isinstance(leaf, Tensor | numbers.Number | str | None):
@@ -60,7 +60,7 @@ def snapshot_size(state: Any, device: torch.device) -> int:
     return _lay_out(*flatten((state, random_state(device)))).size
 
 
-def _lay_out(leaves: list[Any], tree: _pytree.TreeSpec) -> _Layout:
+def _lay_out(leaves: list[Any], tree: pytree.TreeSpec) -> _Layout:
     placed, offset = [], 0
     for leaf in leaves:
         if isinstance(leaf, Tensor):
@@ -100,7 +100,7 @@ class Snapshots:
         leaves = [
             p.view(buffer).to(p.device, copy=True) if isinstance(p, _Place) else p for p in layout.leaves
         ]
-        state, generators = _pytree.tree_unflatten(leaves, layout.tree)
+        state, generators = pytree.tree_unflatten(leaves, layout.tree)
         set_random_state(generators, self._device)
         return state
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from fewfire._torch import pytree
 from fewfire.events import Events, lists
 
 
@@ -65,9 +65,9 @@ def read_span(x: Any, start: int, stop: int, batch_first: bool, device: torch.de
     return span.to(device)
 
 
-def sequences(y: Any) -> tuple[list[Any], _pytree.TreeSpec]:
+def sequences(y: Any) -> tuple[list[Any], pytree.TreeSpec]:
     """The tensors and events of an output."""
-    return _pytree.tree_flatten(y, is_leaf=lambda node: isinstance(node, Events))
+    return pytree.tree_flatten(y, is_leaf=lambda node: isinstance(node, Events))
 
 
 def values(sequence: Events | Tensor) -> Tensor:

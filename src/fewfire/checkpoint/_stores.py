@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import math
 import os
+import shutil
 import tempfile
 import weakref
 import zlib
@@ -37,6 +39,15 @@ def default_store(device: torch.device) -> Store:
     return Disk() if device.type == "cpu" else Host()
 
 
+def _folder_of(disk: Disk) -> str:
+    return tempfile.gettempdir() if disk.folder is None else os.path.expanduser(disk.folder)
+
+
+def free_bytes(disk: Disk) -> float:
+    """A folder that cannot be used has no limit here. It gets its error when a file is needed in it."""
+    return shutil.disk_usage(_folder_of(disk)).free if os.path.isdir(_folder_of(disk)) else math.inf
+
+
 class _Medium(Protocol):
     def write(self, step: int, data: Tensor) -> None: ...
     def read(self, step: int, into: Tensor) -> None: ...
@@ -58,8 +69,8 @@ class _HostMemory:
 
 
 class _File:
-    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
-        self._folder = tempfile.gettempdir() if folder is None else os.path.expanduser(folder)
+    def __init__(self, disk: Disk) -> None:
+        self._folder = _folder_of(disk)
         self._places: dict[int, tuple[int, int]] = {}  # Offset and checksum, by step.
         with self._explained("create a file for snapshots"):
             self._file = tempfile.TemporaryFile(buffering=0, prefix="fewfire-", dir=self._folder)  # noqa: SIM115
@@ -102,7 +113,7 @@ class Link:
     """An open store. Transfers run in order on a thread of their own, beside the computation."""
 
     def __init__(self, store: Store) -> None:
-        self._medium: _Medium = _File(store.folder) if isinstance(store, Disk) else _HostMemory()
+        self._medium: _Medium = _File(store) if isinstance(store, Disk) else _HostMemory()
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="fewfire-snapshots")
         self._stream: torch.cuda.Stream | None = None
         # For an abandoned graph. The worker's thread ends by itself once its executor is collected.

@@ -1,8 +1,7 @@
-"""Runs one shard of a recurrent layer, whose ranks exchange their events after every step."""
+"""The recurrence of one shard of a layer, whose ranks exchange their events after every step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import SimpleNamespace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,65 +10,41 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import embedding_bag
 
 from fewfire import engine
-from fewfire.cells import Cell, Currents, Step
-from fewfire.events import Events, lists, take_rows
+from fewfire.connections import Matrix, Tensors
+from fewfire.events import Events, lists
 
 
-def run(call: engine.Call, assemble: Callable[[Events], Events]) -> engine.Result:
-    """As `engine.run`, where the recurrent weight has a row for each neuron of the whole layer."""
-    weight, emitted, lengths = call.recurrent_weight, call.emitted, call.lengths
-    assert call.input_weight is not None and weight is not None and emitted is not None
-    drive = _product(call.inputs, call.input_weight, lengths)
-    cell = Cell(_FedBack(call.cell), call.cell.state, 2 * call.cell.gates)
-    state, last, sent = call.state, Events.from_dense(emitted[None]), []
+def exchanged(call: engine.Call, assemble: Callable[[Events], Events]) -> engine.Synapses:
+    """In the place of the call's recurrence, whose weight has a row for each neuron of the whole layer."""
+    assert call.recurrent is not None and call.inputs is not None
+    weight, (steps, batch, _) = call.recurrent.parameters["weight"], call.inputs.shape
     heard: list[Events] = []
-    probes = _Probe.apply(weight, heard, drive.shape).unbind(0)
-    for t, (current, probe) in enumerate(zip(drive.unbind(0), probes, strict=True)):
-        whole = assemble(last)
-        heard.append(whole.detach())
-        live = None if lengths is None else (lengths > t).long()
-        currents = torch.cat([current, _step_product(whole, weight.detach()) + probe], dim=1)[None]
-        result = engine.run(engine.Call(cell, call.constants, currents, state, lengths=live))
-        if result.events is None:
-            return result
-        state, last = result.state, result.events
-        sent.append(last)
-    events = Events.cat(sent)
-    if lengths is None:
-        return engine.Result(events, (), dict(state), last.to_dense()[0], None)
-    rows = (lengths - 1).clamp(min=0) * len(lengths) + torch.arange(len(lengths), device=lengths.device)
-    emitted = take_rows(events, rows[None]).to_dense()[0].where(lengths[:, None] > 0, emitted)
-    return engine.Result(events, (), dict(state), emitted, None)
+    probes = _Probe.apply(weight, heard, (steps, batch, call.width)).split(1)
+    return engine.Synapses(
+        _Exchanged(len(weight), False, assemble, probes, heard), {"weight": weight.detach()}
+    )
 
 
 @dataclass(frozen=True)
-class _FedBack:
-    """A cell that takes its recurrent currents as further input gates."""
+class _Exchanged(Matrix):
+    """No backend has products for this kind, so the engine asks it for one step's currents at a time."""
 
-    cell: Cell
+    assemble: Any = None
+    probes: tuple[Tensor, ...] = ()
+    heard: list[Events] = field(default_factory=list)
 
-    def __call__(self, state: SimpleNamespace, currents: Currents, constants: SimpleNamespace) -> Step:
-        gates = self.cell.gates
-        return self.cell(
-            vars(state), Currents(currents.input[:gates], currents.input[gates:]), vars(constants)
+    def currents(
+        self, x: Events | Tensor, parameters: Tensors, state: Tensors, lengths: Tensor | None
+    ) -> tuple[Tensor, Tensors]:
+        if len(x) == 0:
+            return parameters["weight"].new_zeros(self.probes[0].shape), state
+        probe, whole = self.probes[len(self.heard)], self.assemble(x)
+        self.heard.append(whole.detach())
+        offsets, indices, values = lists(whole)
+        sums = embedding_bag(
+            indices.long(), parameters["weight"], offsets[:-1], mode="sum", per_sample_weights=values
         )
-
-
-def _current(state: Any, currents: Currents, constants: Any) -> Step:
-    return Step({}, outputs=(currents.total(),))
-
-
-_CURRENT = Cell(_current, state=())
-
-
-def _product(x: Events | Tensor, weight: Tensor, lengths: Tensor | None = None) -> Tensor:
-    return engine.run(engine.Call(_CURRENT, {}, x, {}, weight, lengths=lengths)).outputs[0]
-
-
-def _step_product(x: Events, weight: Tensor) -> Tensor:
-    """`[B, N]`. For a single step, a call to the engine would cost more than the product."""
-    offsets, indices, values = lists(x)
-    return embedding_bag(indices.long(), weight, offsets[:-1], mode="sum", per_sample_weights=values)
+        return sums + probe, state
 
 
 class _Probe(torch.autograd.Function):
@@ -80,7 +55,7 @@ class _Probe(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, heard: list[Events], shape: torch.Size) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, heard: list[Events], shape: tuple[int, ...]) -> Tensor:
         ctx.save_for_backward(weight)
         ctx.heard, ctx.backend = heard, engine.requested_backend()
         return weight.new_zeros(()).expand(shape)
@@ -89,5 +64,7 @@ class _Probe(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         weight = ctx.saved_tensors[0].detach().requires_grad_()
+        synapses = engine.Synapses(Matrix(len(weight)), {"weight": weight})
         with torch.enable_grad(), engine.backend(ctx.backend):
-            return torch.autograd.grad(_product(Events.cat(ctx.heard), weight), weight, grad)[0], None, None
+            product = engine.Call(engine.CURRENT, {}, weight.shape[1], Events.cat(ctx.heard), {}, synapses)
+            return torch.autograd.grad(engine.run(product).outputs[0], weight, grad)[0], None, None

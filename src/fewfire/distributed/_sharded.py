@@ -10,13 +10,12 @@ from torch import Tensor
 
 from fewfire import engine, nn
 from fewfire._eager import eager
-from fewfire.cells import options
+from fewfire._torch import own_parameters
 from fewfire.cells.options import ACTIVITY
 from fewfire.distributed import _exchange, _recurrence
 from fewfire.distributed._channel import Group, Peers
 from fewfire.events import Events, from_lists, lists, with_values
-from fewfire.nn import base
-from fewfire.nn.base import Lengths, State
+from fewfire.nn import Lengths, State
 
 
 class Sharded(nn.SequenceModule):
@@ -50,7 +49,7 @@ class Sharded(nn.SequenceModule):
                     f"expected no out_features with a layer, which has its own, got {out_features}"
                 )
             out_features = _checked(layer).out_features
-        self.out_features = units = base.check_size("out_features", out_features)
+        self.out_features = units = nn.check_size("out_features", out_features)
         if units < 2 * ranks:
             raise ValueError(f"expected at least two neurons for each of the {ranks} ranks, got {units}")
         self._widths = [(r + 1) * units // ranks - r * units // ranks for r in range(ranks)]
@@ -96,26 +95,16 @@ class Sharded(nn.SequenceModule):
         self, x: Events | Tensor, state: State | None = None, *, lengths: Lengths = None
     ) -> tuple[Events, State]:
         layer = self.layer
-        x = base.check_input("Sharded", self._whole_input(x), layer.in_features or 0, layer.input_weight)
-        lengths = base.check_lengths(lengths, x)
-        if state is None:
-            state = layer._initial_state(x)
-        else:
-            if isinstance(state, Mapping) and ACTIVITY in state:
-                state = {**state, ACTIVITY: self.own(state[ACTIVITY])}
-            layer._check_state(state, x)
-
-        result = self._run(x, state, lengths)
+        if isinstance(state, Mapping) and ACTIVITY in state:
+            state = {**state, ACTIVITY: self.own(state[ACTIVITY])}
+        call, state = layer._prepare(self._whole_input(x), state, lengths)
+        result = engine.run(self._across_ranks(call))
         if (events := result.events) is None:
             raise ValueError("Sharded expected a cell that emits events")
-        base.check_backward_hooks(self, events)
-        if layer.dropout and self.training:
-            events = self._dropped_out(events, state)
-        state = {**state, **result.state}
-        if result.emitted is not None:
-            state["emitted"] = result.emitted
-        if "step" in state:
-            state["step"] = state["step"] + (len(x) if lengths is None else lengths)
+        nn.check_backward_hooks(self, events)
+        if call.dropout is not None:
+            events = self._dropped_out(events, call.dropout)
+        state = layer._finish(call, result, state, len(x))
         if ACTIVITY in state:  # Whole, so that `rate_penalty` is that of one process.
             state[ACTIVITY] = _exchange.side_by_side(state[ACTIVITY], self._peers)
         return _exchange.assemble(events, self._peers, summed=False) if self.gather else events, state
@@ -128,31 +117,24 @@ class Sharded(nn.SequenceModule):
             return _exchange.assemble(x, self._peers, summed=True)
         return _exchange.shared(x, self._peers) if isinstance(x, Events | Tensor) else x
 
-    def _run(self, x: Events | Tensor, state: State, lengths: Tensor | None) -> engine.Result:
-        layer = self.layer
-        constants = layer.constants()
+    def _across_ranks(self, call: engine.Call) -> engine.Call:
+        constants = dict(call.constants)
         for name, value in constants.items():
             if isinstance(value, Tensor) and value.requires_grad and value.stride(0) == 0:  # One for all.
                 constants[name] = _exchange.shared(value[:1], self._peers).expand_as(value)
-        if layer.bias is not None:
-            parts = enumerate(layer.bias.chunk(layer.cell.gates))
-            constants |= {options.bias_name(gate): part for gate, part in parts}
-        cell = options.extend(layer.cell, bias=layer.bias is not None, activity=layer.track_activity)
-        own = {name: state[name] for name in cell.state}
-        call = engine.Call(cell, constants, x, own, layer.input_weight, lengths=lengths)
-        if layer.recurrent_weight is None or len(x) == 0:
-            return engine.run(call, layer)
-        call = call._replace(recurrent_weight=layer.recurrent_weight, emitted=state["emitted"])
-        return _recurrence.run(call, functools.partial(_exchange.assemble, peers=self._peers, summed=True))
+        call = call._replace(constants=constants, dropout=None)
+        if call.recurrent is None:
+            return call
+        assemble = functools.partial(_exchange.assemble, peers=self._peers, summed=True)
+        return call._replace(recurrent=_recurrence.exchanged(call, assemble), owner=None)
 
-    def _dropped_out(self, events: Events, state: State) -> Events:
+    def _dropped_out(self, events: Events, dropout: engine.Dropout) -> Events:
         """Numbers the neurons as the whole layer does, so that the same ones are dropped."""
         offsets, indices, values = lists(events)
         placed = from_lists(
             offsets, indices + self.neurons.start, values, (*events.shape[:2], self.out_features)
         )
-        kept = engine.dropout(placed, self.layer.dropout, state["seed"], base.clock(state))
-        return with_values(events, lists(kept).values)
+        return with_values(events, lists(engine.dropout(placed, dropout)).values)
 
     def _made(self, make: Callable[[int], nn.Layer]) -> nn.Layer:
         seed = int(torch.randint(2**31, ()))
@@ -180,8 +162,10 @@ def is_per_neuron(tensor: Tensor) -> bool:
 def _checked(layer: Any) -> nn.Layer:
     if not isinstance(layer, nn.Layer) or isinstance(layer, nn.Readout):
         raise TypeError(f"Sharded expected a spiking layer, an EGRU or a Layer, got {type(layer).__name__}")
-    if not isinstance(layer._parameters.get("input_weight"), Tensor):
+    if not isinstance(own_parameters(layer).get("input_weight"), Tensor):
         raise ValueError("Sharded expected a layer whose input_weight is a plain parameter")
+    if layer._connections:
+        raise ValueError("Sharded expected a layer whose connections are plain matrices")
     if layer.cap is not None:
         raise ValueError("Sharded expected a layer without a cap, which would need all the ranks to choose")
     return layer

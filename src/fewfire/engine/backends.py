@@ -2,27 +2,23 @@
 
 import contextlib
 import functools
-import importlib
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
-from types import ModuleType
 
 import torch
 
-_MODULES = {"reference": "reference", "cpu": "cpu", "triton": "gpu"}
+from fewfire.engine.protocol import Backend, FallbackWarning
+
+_NAMES = ["auto", "reference", "cpu", "triton"]
 _requested: ContextVar[str] = ContextVar("fewfire_backend", default="auto")
-
-
-class FallbackWarning(UserWarning):
-    """fewfire is taking a slower path than usual, and says why."""
 
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
     """Runs layers on "auto", "reference", "cpu" or "triton". A named backend runs or raises."""
-    if name != "auto" and name not in _MODULES:
-        raise ValueError(f"expected the backend to be one of {['auto', *_MODULES]}, got {name!r}")
+    if name not in _NAMES:
+        raise ValueError(f"expected the backend to be one of {_NAMES}, got {name!r}")
     token = _requested.set(name)
     try:
         yield
@@ -34,26 +30,34 @@ def requested_backend() -> str:
     return _requested.get()
 
 
-def choose(dtype: torch.dtype, device: torch.device) -> str:
+def choose(dtype: torch.dtype, device: torch.device) -> Backend:
     name = _requested.get()
-    fits_cpu = dtype == torch.float32 and device.type == "cpu"
-    if name == "cpu" and not fits_cpu:
-        raise TypeError(f"the cpu backend expected torch.float32 on the CPU, got {dtype} on {device}")
-    if name != "auto":
-        return name
-    if fits_cpu:
-        return "cpu"
-    advice = ' or opt in to GPU kernels with fewfire.backend("triton")' if device.type == "cuda" else ""
-    warnings.warn(
-        f"fewfire falls back to its reference backend, a slow Python loop, for {dtype} on {device.type}. "
-        f'Use float32 on the CPU, choose this with fewfire.backend("reference"){advice}.',
-        FallbackWarning,
-        stacklevel=2,
-    )
-    return "reference"
+    if name == "auto" and (dtype != torch.float32 or device.type != "cpu"):
+        advice = ' or opt in to GPU kernels with fewfire.backend("triton")' if device.type == "cuda" else ""
+        warnings.warn(
+            f"fewfire falls back to its reference backend, a slow Python loop, for {dtype} on {device.type}. "
+            f'Use float32 on the CPU, choose this with fewfire.backend("reference"){advice}.',
+            FallbackWarning,
+            stacklevel=2,
+        )
+        name = "reference"
+    chosen = _load(name)
+    if (reason := chosen.declines(dtype, device)) is not None:
+        raise reason
+    return chosen
 
 
 @functools.cache
-def load(name: str) -> ModuleType:
-    """A backend is a module with `run`, `dropout_scale` and `prepare_dense`; see `reference`."""
-    return importlib.import_module(f"fewfire.engine.{_MODULES[name]}")
+def _load(name: str) -> Backend:
+    """A backend's compiler is imported only when it is needed."""
+    if name == "reference":
+        from fewfire.engine import reference
+
+        return reference
+    if name == "triton":
+        from fewfire.engine import gpu
+
+        return gpu
+    from fewfire.engine import cpu
+
+    return cpu

@@ -8,8 +8,14 @@ import torch
 from torch import Tensor
 
 from fewfire.cells import Cell
+from fewfire.connections import Connection, Tensors
 from fewfire.events import Events
 from fewfire.surrogate import Surrogate
+
+
+class Synapses(NamedTuple):
+    connection: Connection
+    parameters: Tensors
 
 
 class Cap(NamedTuple):
@@ -20,23 +26,49 @@ class Cap(NamedTuple):
     step: Tensor  # int64, [B]: the steps that each sample has taken before this call
 
 
+class Dropout(NamedTuple):
+    """Zeroes the entries whose `noise.unit_keys` lie in the lowest share p."""
+
+    p: float
+    seed: Tensor
+    step: Tensor
+
+    @staticmethod
+    def of(p: float, seed: Tensor, step: Tensor) -> "Dropout":
+        return Dropout(p, ~seed, step)  # The complement keeps its draws apart from a cap's with that seed.
+
+
 class Call(NamedTuple):
     """One layer over one span of time. The caller has checked shapes, types and devices."""
 
     cell: Cell
     constants: Mapping[str, Any]  # floats, [N] tensors, surrogates, or hashable settings
-    inputs: Events | Tensor  # [T, B, K], or the currents [T, B, gates * N] if there is no input weight
-    state: Mapping[str, Tensor]  # [B, N] each
-    input_weight: Tensor | None = None  # [K, gates * N], contiguous or a transposed view
-    recurrent_weight: Tensor | None = None  # [N, gates * N], likewise
+    units: int
+    inputs: Events | Tensor | None  # [T, B, sources], or the currents if there is no input connection
+    # The cell's is [B, N], or [N] for all samples. A connection's is under "input_..." or "recurrent_...".
+    # What is missing or None is zero.
+    state: Mapping[str, Tensor | None]
+    input: Synapses | None = None
+    recurrent: Synapses | None = None
     emitted: Tensor | None = None  # [B, N], from the step before this call; None is silence
     lengths: Tensor | None = None  # int64, [B], from 0 to T
     cap: Cap | None = None
+    dropout: Dropout | None = None  # Of the output. The recurrence does not see it.
+    unwanted: frozenset[str] = frozenset()  # State, "emitted" or "events" that a backend may leave out.
+    owner: object = None  # For observers.
 
     @property
-    def units(self) -> int:
-        currents = self.inputs if self.input_weight is None else self.input_weight
-        return currents.shape[-1] // self.cell.gates
+    def width(self) -> int:
+        return self.cell.gates * self.units
+
+    def full_state(self) -> dict[str, Tensor]:
+        """The cell's, as `[B, N]` each."""
+        assert self.inputs is not None
+        zeros = torch.zeros(
+            self.inputs.shape[1], self.units, dtype=self.inputs.dtype, device=self.inputs.device
+        )
+        given = {name: self.state.get(name) for name in self.cell.state}
+        return {name: zeros if value is None else value.expand_as(zeros) for name, value in given.items()}
 
 
 class Result(NamedTuple):
@@ -45,8 +77,29 @@ class Result(NamedTuple):
     events: Events | None
     outputs: tuple[Tensor, ...]  # [T, B, N] each
     state: dict[str, Tensor]
-    emitted: Tensor | None  # [B, N], the last step's events, if there is a recurrent weight
+    emitted: Tensor | None  # [B, N], the last step's events, if there is a recurrent connection
     dropped: Tensor | None  # int64, [B, 2]: the non-zero and the zero entries that a cap dropped
+
+    def output(self) -> Events | Tensor:
+        """What the next layer reads."""
+        if self.events is None and not self.outputs:
+            raise ValueError("expected the cell to emit events or to return a dense output")
+        return self.outputs[0] if self.events is None else self.events
+
+    def with_output(self, output: Events | Tensor) -> "Result":
+        if isinstance(output, Events):
+            return self._replace(events=output)
+        return self._replace(outputs=(output, *self.outputs[1:]))
+
+
+class Footprint(NamedTuple):
+    """The bytes that some calls keep, beside the dense tensors that they return or save for autograd."""
+
+    entry: float  # For each entry of the events that they return, while those live.
+    passing_entry: float  # More for each, while the calls run forward or backward. So is the rest.
+    weights: float = 0  # Copies of the weights and of their gradients.
+    block_step: float = 0  # Scratch for each step, up to so many:
+    block_steps: float = 0
 
 
 def running(lengths: Tensor, steps: int) -> Tensor:

@@ -1,65 +1,85 @@
 """The engine's entry points, with the work that all backends share."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fewfire._torch import under_func_transform, under_tracer
-from fewfire.engine import backends
-from fewfire.engine.call import Call, Result, running
-from fewfire.engine.dense import dense_product
+from fewfire.engine import backends, lowering
+from fewfire.engine.call import Call, Dropout, Result
+from fewfire.engine.protocol import Backend
 from fewfire.events import Events, lists, with_values
 
-Sequence = TypeVar("Sequence", Events, Tensor)
+# Each is told how every call ran, with its input and its whole result. So while there is one, no calls are
+# fused.
+observers: list[Callable[[str, Call, Result], None]] = []
+# Each is told of all that a backend runs, and changes nothing.
+meters: list[Callable[[Backend, Sequence[Call], Sequence[Result]], None]] = []
 
-# Each is told (owner, backend, call, result) after every call.
-observers: list[Callable[[object, str, Call, Result], None]] = []
+
+def run(call: Call) -> Result:
+    return run_stack([call])[0]
 
 
-def run(call: Call, owner: object = None) -> Result:
-    """Runs a call. A backend gets events with an input weight, or currents without one."""
-    dtype, device = call.inputs.dtype, call.inputs.device
+def run_stack(calls: Sequence[Call]) -> list[Result]:
+    """Each call after the first has no inputs of its own, and takes the output of the one before.
+
+    All have the same lengths. Only the last result is sure to hold its events.
+    """
+    x = calls[0].inputs
+    assert x is not None
+    device = x.device
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         with torch.autocast(device.type, enabled=False):  # Half precision would flip spikes.
-            return run(call, owner)
-    name = backends.choose(dtype, device)
-    if name != "reference":
-        _refuse_transforms(name)
-    backend = backends.load(name)
-    inputs, weight = call.inputs, call.input_weight
-    if isinstance(inputs, Tensor) and weight is not None:
-        inputs = backend.prepare_dense(inputs)
-        call = call._replace(inputs=inputs)
-    if isinstance(inputs, Events):
-        result = backend.run(call if weight is not None else call._replace(inputs=inputs.to_dense()))
-    elif weight is None:
-        result = backend.run(call)
-    else:
-        if call.lengths is not None:  # A NaN in the padding must not reach the weight gradient.
-            inputs = inputs.where(running(call.lengths, len(inputs))[..., None], 0)
-        result = backend.run(call._replace(inputs=dense_product(inputs, weight), input_weight=None))
-    for observe in observers:
-        observe(owner, name, call, result)
-    return result
+            return run_stack(calls)
+    backend = backends.choose(x.dtype, device)
+    results: list[Result] = []
+    while len(results) < len(calls):
+        call, *following = calls[len(results) :]
+        if results:
+            call = call._replace(inputs=results[-1].output())
+        if call.input is not None and isinstance(call.inputs, Tensor):
+            call = call._replace(inputs=backend.prepare_dense(call.inputs))
+        if observers:
+            call, following = call._replace(unwanted=frozenset()), []
+        results += _run_some(backend, call, following)
+        for observe in observers:
+            is_native = backend.NAME == "reference" or _has_products(backend, call)
+            observe(backend.NAME if is_native else f"{backend.NAME}, currents in torch", call, results[-1])
+        if (noise := calls[len(results) - 1].dropout) is not None:
+            results[-1] = results[-1].with_output(dropout(results[-1].output(), noise))
+    return results
 
 
-def _refuse_transforms(backend: str) -> None:
-    """They see only torch's operators, and would miss the kernels or hand them tensors with no memory."""
-    if under_func_transform():
-        raise NotImplementedError(
-            f'the {backend} backend does not support torch.func; run it under fewfire.backend("reference")'
-        )
-    if under_tracer():
-        raise NotImplementedError(
-            f"the {backend} backend cannot be traced or run on fake tensors; to deploy a network, use NIR"
-        )
+def _has_products(backend: Backend, call: Call) -> bool:
+    return all(each is None or backend.has_products(each.connection) for each in (call.input, call.recurrent))
 
 
-def dropout(x: Sequence, p: float, seed: Tensor, step: Tensor) -> Sequence:
-    """Zeroes the entries whose key is below p and rescales the rest. Dropped events stay listed."""
-    backend = backends.load(backends.choose(x.dtype, x.device))
-    # The complement keeps these draws apart from those of a cap with the same seed.
-    scale = backend.dropout_scale(x, p, ~seed, step)
+def _run_some(backend: Backend, call: Call, following: Sequence[Call]) -> list[Result]:
+    """A backend gets events with a connection that it has products for, or else currents."""
+    if call.recurrent is not None and not backend.has_products(call.recurrent.connection):
+        return [lowering.step_by_step(call, run)]
+    x, remembered = call.inputs, None
+    assert x is not None
+    if call.input is None:
+        call = call._replace(inputs=x.to_dense()) if isinstance(x, Events) else call
+    elif isinstance(x, Tensor) or not backend.has_products(call.input.connection):
+        currents, remembered = lowering.currents(call, "input", x)
+        call = call._replace(inputs=currents, input=None)
+    calls = [call, *itertools.takewhile(lambda each: _has_products(backend, each), following)]
+    results = backend.run(calls)
+    for meter in meters:
+        meter(backend, calls[: len(results)], results)
+    results[0].state.update(remembered or {})
+    return results
+
+
+def dropout(x: Any, noise: Dropout) -> Any:
+    """Zeroes the entries of events or of a tensor whose key is below p, and rescales the rest.
+
+    Dropped events stay listed.
+    """
+    scale = backends.choose(x.dtype, x.device).dropout_scale(x, noise)
     return with_values(x, lists(x).values * scale) if isinstance(x, Events) else x * scale

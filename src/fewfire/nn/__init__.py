@@ -4,6 +4,9 @@ from fewfire.nn.activity import calibrate, rate_penalty
 from fewfire.nn.activity import tracked as tracked
 from fewfire.nn.base import Lengths as Lengths
 from fewfire.nn.base import SequenceModule, detach
+from fewfire.nn.base import State as State
+from fewfire.nn.base import check_backward_hooks as check_backward_hooks
+from fewfire.nn.base import check_size as check_size
 from fewfire.nn.checkpointed import Checkpointed
 from fewfire.nn.constants import Learned
 from fewfire.nn.delta import DeltaGRU, DeltaLSTM, DeltaRNN, delta_penalty
@@ -11,6 +14,7 @@ from fewfire.nn.delta_pass import module_and_pass as module_and_pass
 from fewfire.nn.egru import EGRU
 from fewfire.nn.layer import Layer
 from fewfire.nn.profiling import Profile as Profile
+from fewfire.nn.profiling import profile as profile
 from fewfire.nn.readout import Readout
 from fewfire.nn.sequential import Sequential
 from fewfire.nn.spiking import ALIF, LIF, AdLIF, CubaLIF

@@ -9,27 +9,32 @@ from typing import Any
 import torch
 
 from fewfire._eager import eager
-from fewfire.checkpoint._budget import Budget
-from fewfire.checkpoint._guards import check_acts_in_order
-from fewfire.checkpoint._planner import Plan
-from fewfire.checkpoint._problem import Loss, Problem
-from fewfire.checkpoint._schedules import SCHEDULES, Schedule
-from fewfire.checkpoint._sizes import format_size, parse_size
-from fewfire.checkpoint._stores import Store
+from fewfire.checkpoint import (
+    SCHEDULES,
+    Budget,
+    Loss,
+    Plan,
+    Problem,
+    Schedule,
+    Store,
+    check_acts_in_order,
+    format_size,
+    parse_size,
+)
 from fewfire.nn.base import Lengths, SequenceModule, check_backward_hooks, check_lengths
 from fewfire.nn.checkpointed_stepwise import checking_stepwise
 
 
 class Checkpointed(SequenceModule):
-    """Runs a model a chunk of time at a time, and recomputes each chunk for the backward pass.
+    """Runs a model a chunk of time at a time, and recomputes or fetches each chunk for the backward pass.
 
     Outputs, state and gradients are those of the model itself, up to rounding.
 
     Args:
         module: any module called as `y, state = module(x, state)`, for which a sequence in pieces equals the
             whole. It stays available as `.module`.
-        schedule: "standard", "remote", "hierarchical" or "double", whose sizes are then chosen for each
-            call, or an object such as `fewfire.checkpoint.Double(chunk=500, segment=4000)`.
+        schedule: "standard", "remote", "hierarchical", "double" or "tape", whose sizes are then chosen for
+            each call, or an object such as `fewfire.checkpoint.Double(chunk=500, segment=4000)`.
         memory: the most that a forward and backward pass may add, as bytes or text such as "256MB". Without
             `schedule`, the fastest one that fits is taken, which may be a plain call.
         store: the remote memory, `fewfire.checkpoint.Disk(folder)` or `Host()`. The default is the disk for

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewfire.checkpoint._snapshots import random_state, set_random_state
+from fewfire.checkpoint import random_state, set_random_state
 from fewfire.nn.base import SequenceModule
 from fewfire.nn.sequential import Sequential
 

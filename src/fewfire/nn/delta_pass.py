@@ -15,6 +15,7 @@ from torch.nn.functional import linear
 from fewfire import engine
 from fewfire.cells import delta, options
 from fewfire.cells.protocol import hold
+from fewfire.connections import Matrix, dense_product
 from fewfire.events import Events, split_steps
 
 REFRESH_STEPS = 1024  # The most steps over which a running sum can drift.
@@ -22,6 +23,7 @@ _DENSE_ELEMENTS = 1 << 18  # How much of an event input is made dense at a time.
 
 # Each is told (pass, weight, held values, product, steps covered) after a dense product.
 dense_observers: list[Callable[[Any, Tensor, Tensor, Tensor, int], None]] = []
+_matrix = functools.cache(functools.partial(Matrix, transposed=True))
 
 
 @functools.lru_cache(maxsize=64)
@@ -76,34 +78,36 @@ class DeltaPass(NamedTuple):
         return hidden[0].clone(), Carry(hidden, held_input, held_hidden, None)
 
     def _span(self, x: Events | Tensor, carry: Carry, lengths: Tensor | None) -> tuple[Tensor, Carry]:
-        layer, recurrence, batch = self.layer, self.recurrence, x.shape[1]
-        zeros = self.weight_hh.new_zeros(batch, layer.hidden_size)
-        hidden = [h[0] for h in carry.hidden] or [zeros] * len(recurrence.hidden)
-        held_input = None if carry.held_input is None else carry.held_input[0]
-        held = None
-        if carry.hidden:
+        layer, recurrence, units = self.layer, self.recurrence, self.layer.hidden_size
+        hidden = [h[0] for h in carry.hidden]
+        held_input, held, activity = (None if each is None else each[0] for each in carry[1:])
+        if hidden:
             held = hold(
-                hidden[0],
-                zeros if carry.held_hidden is None else carry.held_hidden[0],
-                layer.hidden_threshold,
+                hidden[0], torch.zeros_like(hidden[0]) if held is None else held, layer.hidden_threshold
             )
         sums = recurrence.preactivations(
-            self._start(held_input, self.weight_ih, self.bias_ih, batch),
-            self._start(held, self.weight_hh, self.bias_hh, batch),
+            self._start(held_input, self.weight_ih, self.bias_ih),
+            self._start(held, self.weight_hh, self.bias_hh),
         )
-
-        changes, held_input = self._encode(
-            x, zeros.new_zeros(x.shape[1:]) if held_input is None else held_input, lengths
+        state = dict(zip((*recurrence.sums, *recurrence.hidden), (*sums, *hidden), strict=False))
+        call = engine.Call(
+            options.extend(recurrence.cell, activity=layer.track_activity),
+            {"threshold": layer.hidden_threshold},
+            units,
+            None,
+            {**state, "held": held, options.ACTIVITY: activity},
+            engine.Synapses(_matrix(x.shape[2]), {"weight": self.weight_ih}),
+            engine.Synapses(_matrix(units), {"weight": self.weight_hh}),
+            lengths=lengths,
+            unwanted=frozenset([*recurrence.sums, "emitted", "events"]),
+            owner=self,
         )
-        cell = options.extend(recurrence.cell, activity=layer.track_activity)
-        state = dict(
-            zip(recurrence.cell.state, (*hidden, zeros if held is None else held, *sums), strict=True)
-        )
-        if layer.track_activity:
-            state[options.ACTIVITY] = zeros if carry.activity is None else carry.activity[0]
-        constants = {"threshold": layer.hidden_threshold}
-        call = engine.Call(cell, constants, changes, state, self.weight_ih.T, self.weight_hh.T, None, lengths)
-        result = engine.run(call, self)
+        if isinstance(x, Events) and x.shape.numel() > _DENSE_ELEMENTS:
+            changes, held_input = self._encode(x, held_input, lengths)
+            result = engine.run(call._replace(inputs=changes))
+        else:
+            encoded, result = engine.run_stack([self._encoding(x, held_input, lengths), call])
+            held_input = encoded.state["held"]
         return result.outputs[0], Carry(
             [result.state[name][None] for name in recurrence.hidden],
             held_input[None],
@@ -111,25 +115,29 @@ class DeltaPass(NamedTuple):
             result.state[options.ACTIVITY][None] if layer.track_activity else None,
         )
 
-    def _encode(self, x: Events | Tensor, held: Tensor, lengths: Tensor | None) -> tuple[Events, Tensor]:
-        """The input's changes and new held values. They need the zeros of events, a few steps at a time."""
-        steps = max(_DENSE_ELEMENTS // max(held.numel(), 1), 1) if isinstance(x, Events) else len(x)
-        constants, parts = {"threshold": self.layer.input_threshold}, []
-        for span, left in _spans(x, lengths, steps):
-            result = engine.run(engine.Call(delta.ENCODER, constants, span, {"held": held}, lengths=left))
-            assert result.events is not None
+    def _encoding(self, x: Events | Tensor, held: Tensor | None, lengths: Tensor | None) -> engine.Call:
+        """The call that emits the input's changes, and has the new held values for its state."""
+        constants = {"threshold": self.layer.input_threshold}
+        return engine.Call(delta.ENCODER, constants, x.shape[2], x, {"held": held}, lengths=lengths)
+
+    def _encode(self, x: Events, held: Any, lengths: Tensor | None) -> tuple[Events, Tensor]:
+        """Changes need the zeros of events too, so a long input is made dense a few steps at a time."""
+        parts: list[Any] = []
+        for span, left in _spans(x, lengths, max(_DENSE_ELEMENTS // x.shape[1:].numel(), 1)):
+            result = engine.run(self._encoding(span, held, left))
             parts.append(result.events)
             held = result.state["held"]
-        return parts[0] if len(parts) == 1 else Events.cat(parts), held
+        return Events.cat(parts), held
 
-    def _start(self, held: Tensor | None, weight: Tensor, bias: Tensor | None, batch: int) -> Tensor:
+    def _start(self, held: Tensor | None, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """With nothing held, it is one row for all samples."""
         if held is not None:
             return self._product(held, weight, bias, steps=0)
-        return weight.new_zeros(batch, len(weight)) if bias is None else bias.expand(batch, -1)
+        return weight.new_zeros(len(weight)) if bias is None else bias
 
     def _product(self, held: Tensor, weight: Tensor, bias: Tensor | None, steps: int) -> Tensor:
         if torch.is_grad_enabled() or (product := linear(held, weight, bias)).dtype != weight.dtype:
-            product = engine.dense_product(held, weight.T, bias)  # Slower, but autocast cannot reach it.
+            product = dense_product(held, weight.T, bias)  # Slower, but autocast cannot reach it.
         for observe in dense_observers:
             observe(self, weight, held, product, steps)
         return product

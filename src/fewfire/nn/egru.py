@@ -6,6 +6,7 @@ from typing import Unpack
 import torch
 
 from fewfire.cells import egru
+from fewfire.connections import Connection
 from fewfire.nn.base import check_size
 from fewfire.nn.constants import Constant, Learned
 from fewfire.nn.spiking import Firing, Learn, Options
@@ -26,7 +27,7 @@ class EGRU(Firing):
 
     def __init__(
         self,
-        in_features: int | None,
+        in_features: int | Connection | None,
         out_features: int,
         *,
         threshold: Constant | Learned | None = None,
@@ -40,11 +41,6 @@ class EGRU(Firing):
         chosen = {"recurrent": True, "bias": True, **options}
         super().__init__(egru.EGRU, in_features, out_features, chosen, learn, ranged, surrogate=surrogate)
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        # The input gain is high because a layer below sends few and small values.
-        for weight, gain in [(self.input_weight, 3.0), (self.recurrent_weight, 1.0)]:
-            if weight is not None:
-                weight.normal_(std=min(gain / math.sqrt(len(weight)), 0.4))
-        if self.bias is not None:
-            self.bias.zero_()
+    def _draw_weight(self, role: str, weight: torch.Tensor, fan_in: float) -> None:
+        gain = 3.0 if role == "input" else 1.0  # It is high because a layer below sends few and small values.
+        weight.normal_(std=min(gain / math.sqrt(fan_in), 0.4))

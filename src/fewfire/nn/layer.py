@@ -1,5 +1,6 @@
-"""A cell with its weights and constants."""
+"""A cell with its connections and constants."""
 
+import functools
 import math
 import numbers
 from collections.abc import Mapping
@@ -16,14 +17,19 @@ from fewfire import engine
 from fewfire._eager import eager
 from fewfire._torch import forward_pre_hooks
 from fewfire.cells import Cell, options
+from fewfire.connections import Connection, Matrix
 from fewfire.events import Events
 from fewfire.nn import base
 from fewfire.nn.base import Lengths, State
 from fewfire.nn.constants import Learned, fixed, per_unit
 
 _RESERVED = {"emitted", "seed", "step", "dropped", options.ACTIVITY}
+_PLAIN = float, str
 _WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
-_ASSUMED_RATE = 0.02  # The share of active inputs for which the initial weights are scaled.
+# Initial weights are scaled for this share of active sources, and for no fewer than so many of them.
+_ASSUMED_RATE, _FEWEST_ACTIVE = 0.02, 0.6
+_GAINS = {"input": 1.0, "recurrent": 0.15}  # A weak recurrence leaves the initial activity to the input.
+_matrix = functools.cache(Matrix)
 
 
 class Layer(base.SequenceModule):
@@ -46,14 +52,15 @@ class Layer(base.SequenceModule):
     input_weight: torch.nn.Parameter | None  # [in_features, gates * out_features]
     recurrent_weight: torch.nn.Parameter | None  # [out_features, gates * out_features]
     bias: torch.nn.Parameter | None
+    _connections: Mapping[str, Connection] = {}  # By role, where it is not a plain matrix.
 
     def __init__(
         self,
         cell: Cell,
-        in_features: int | None,
+        in_features: int | Connection | None,
         out_features: int,
         *,
-        recurrent: bool = False,
+        recurrent: bool | Connection = False,
         bias: bool = False,
         dropout: float = 0.0,
         cap: int | None = None,
@@ -66,18 +73,22 @@ class Layer(base.SequenceModule):
         if _RESERVED & set(cell.state):
             raise ValueError(f"expected the cell's state to avoid the names {sorted(_RESERVED)}")
         self.cell = cell
-        self.in_features = None if in_features is None else base.check_size("in_features", in_features)
+        given = {"input": in_features, "recurrent": recurrent}
+        self._connections = {role: each for role, each in given.items() if isinstance(each, Connection)}
+        sources = in_features.sources if isinstance(in_features, Connection) else in_features
+        self.in_features = None if sources is None else base.check_size("in_features", sources)
         self.out_features = base.check_size("out_features", out_features)
         self.dropout = base.check_dropout(dropout)
         self.cap = None if cap is None else base.check_size("cap", cap)
         self.track_activity = track_activity
         width = cell.gates * out_features
-        for name, shape, wanted in [
-            ("input_weight", (in_features, width), in_features is not None),
-            ("recurrent_weight", (out_features, width), recurrent),
-            ("bias", (width,), bias),
-        ]:
-            self.register_parameter(name, torch.nn.Parameter(torch.empty(shape)) if wanted else None)  # type: ignore[arg-type]
+        if isinstance(recurrent, Connection) and recurrent.sources != out_features:
+            raise ValueError(f"expected a recurrent connection from {out_features} units, got {recurrent}")
+        for role, wanted in [("input", in_features is not None), ("recurrent", recurrent)]:
+            self.register_parameter(f"{role}_weight", None)
+            for name, shape in self._connection(role).parameters(width).items() if wanted else ():
+                self.register_parameter(f"{role}_{name}", torch.nn.Parameter(torch.empty(shape)))
+        self.register_parameter("bias", torch.nn.Parameter(torch.empty(width)) if bias else None)
         self._constant_names = tuple(constants)
         for name, value in constants.items():
             if hasattr(self, name):
@@ -88,18 +99,39 @@ class Layer(base.SequenceModule):
                 setattr(self, name, value)
         self.reset_parameters()
 
+    def _connection(self, role: str) -> Connection:
+        sources = (
+            self.in_features or self.cell.gates * self.out_features if role == "input" else self.out_features
+        )
+        return self._connections.get(role) or _matrix(sources)
+
+    def _synapses(self, role: str) -> engine.Synapses | None:
+        if (weight := getattr(self, role + "_weight")) is None:
+            return None
+        connection, parameters = self._connection(role), {"weight": weight}
+        if role in self._connections:
+            names = connection.parameters(self.cell.gates * self.out_features).keys() - parameters.keys()
+            parameters |= {name: getattr(self, f"{role}_{name}") for name in sorted(names)}
+        return engine.Synapses(connection, parameters)
+
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draws weights under which the potential's fluctuations reach the threshold."""
-        current = self._firing_current(self.constants())
-        for weight, gain in [(self.input_weight, 1.0), (self.recurrent_weight, 0.15)]:
-            if weight is not None:
-                weight.normal_(std=gain / math.sqrt(max(len(weight) * _ASSUMED_RATE, 0.6)))
-                if len(weight) > 1:  # A net weight would keep a neuron always on or always off.
-                    weight.sub_(weight.mean(0))
-                weight.mul_(current)
+        width = self.cell.gates * self.out_features
+        for role in _GAINS:
+            if (synapses := self._synapses(role)) is not None:
+                connection, parameters = synapses
+                connection.initialise(parameters, width)
+                weight = parameters["weight"]  # A shard's matrix has more rows than the shard has units.
+                self._draw_weight(
+                    role, weight, connection.fan_in(width) if role in self._connections else len(weight)
+                )
         if self.bias is not None:
             self.bias.zero_()
+
+    def _draw_weight(self, role: str, weight: Tensor, fan_in: float) -> None:
+        """Under these weights, the potential's fluctuations reach the threshold."""
+        weight.normal_(std=_GAINS[role] / math.sqrt(max(fan_in * _ASSUMED_RATE, _FEWEST_ACTIVE)))
+        self._connection(role).balance(weight, self._firing_current(self.constants()))
 
     def _firing_current(self, constants: Mapping[str, Any]) -> Tensor | float:
         """The deviation of a white-noise current that makes this neuron fire now and then."""
@@ -110,6 +142,9 @@ class Layer(base.SequenceModule):
         constants = {}
         for name in self._constant_names:
             value = getattr(self, name)
+            if type(value) in _PLAIN:
+                constants[name] = value
+                continue
             if isinstance(value, Learned):
                 value = value()
             elif isinstance(value, np.ndarray):  # Assigned in the place of a number.
@@ -126,9 +161,11 @@ class Layer(base.SequenceModule):
         self, x: Events | Tensor, state: State | None = None, *, lengths: Lengths = None
     ) -> tuple[Any, State]:
         """Returns the cell's events, or its dense output if it emits none, and the new state."""
-        result, state = self._run(x, state, lengths)
+        call, state = self._prepare(x, state, lengths)
+        result = engine.run(call)
         base.check_backward_hooks(self, result.events)
-        return self._output(result, state, lengths), state
+        state = self._finish(call, result, state, len(x))
+        return self._output(call, result, state, len(x)), state
 
     @eager
     def trace(
@@ -138,15 +175,15 @@ class Layer(base.SequenceModule):
         for hook in forward_pre_hooks(self):  # Without these, the weights would be the last call's.
             if isinstance(hook, _WEIGHT_HOOKS):
                 hook(self, (x,))
-        result, state = self._run(x, state, lengths, traces=True)
+        call, state = self._prepare(x, state, lengths, traces=True)
+        result = engine.run(call)
+        state = self._finish(call, result, state, len(x))
         own = len(result.outputs) - len(self.cell.state)
         traces = dict(zip(self.cell.state, result.outputs[own:], strict=True))
-        return self._output(result._replace(outputs=result.outputs[:own]), state, lengths), traces, state
+        return self._output(call, result._replace(outputs=result.outputs[:own]), state, len(x)), traces, state
 
-    def _output(self, result: engine.Result, state: State, lengths: Lengths) -> Events | Tensor:
-        if result.events is None and not result.outputs:
-            raise ValueError("expected the cell to emit events or to return a dense output")
-        return result.outputs[0] if result.events is None else result.events
+    def _output(self, call: engine.Call, result: engine.Result, state: State, steps: int) -> Events | Tensor:
+        return result.output()
 
     def _state_layout(self, batch: int, dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         dense, counter = ((batch, self.out_features), dtype), ((batch,), torch.int64)
@@ -159,15 +196,18 @@ class Layer(base.SequenceModule):
             layout |= {"seed": counter, "step": counter}
         if self.cap is not None:
             layout["dropped"] = ((batch, 2), torch.int64)
+        for role, connection in self._connections.items():
+            shapes = connection.state(self.cell.gates * self.out_features)
+            layout |= {f"{role}_{name}": ((batch, *shape), dtype) for name, shape in shapes.items()}
         return layout
 
-    def _initial_state(self, x: Events | Tensor) -> State:
-        layout, device = self._state_layout(x.shape[1], x.dtype), x.device
-        state = {
-            name: torch.zeros(*shape, dtype=dtype, device=device) for name, (shape, dtype) in layout.items()
-        }
+    def _initial_state(self, x: Events | Tensor) -> dict[str, Any]:
+        """None stands for zeros, which the engine need not be given."""
+        batch = x.shape[1]
+        state: dict[str, Any] = dict.fromkeys(self._state_layout(batch, x.dtype))
         if "seed" in state:
-            state["seed"] = base.new_seeds(x.shape[1], device, self.training)
+            state["seed"] = base.new_seeds(batch, x.device, self.training)
+            state["step"] = torch.zeros_like(state["seed"])
         return state
 
     def _check_state(self, state: Any, x: Events | Tensor) -> None:
@@ -183,50 +223,57 @@ class Layer(base.SequenceModule):
         for name, (shape, dtype) in layout.items():
             base.check_state_tensor(who, name, state[name], shape, dtype, x.device)
 
-    def _run(
-        self, x: Events | Tensor, state: State | None, lengths: Lengths, traces: bool = False
-    ) -> tuple[engine.Result, State]:
-        constants = self.constants()
-        input_weight, recurrent_weight, bias = self.input_weight, self.recurrent_weight, self.bias
+    def _prepare(
+        self, x: Events | Tensor, state: Any, lengths: Lengths, traces: bool = False, follows: bool = False
+    ) -> tuple[engine.Call, dict[str, Any]]:
+        """Checks the arguments, and returns the call for the engine and the state that it starts from.
+
+        If this layer `follows` another in a stack, x and the lengths are those of the stack's first call.
+        """
+        constants, bias, gates = self.constants(), self.bias, self.cell.gates
+        input, recurrent = self._synapses("input"), self._synapses("recurrent")
         if bias is not None:
-            constants |= {options.bias_name(g): part for g, part in enumerate(bias.chunk(self.cell.gates))}
-        like = next(
-            (t for t in (input_weight, recurrent_weight, *constants.values()) if torch.is_tensor(t)), None
-        )
-        x = base.check_input(
-            type(self).__name__, x, self.in_features or self.cell.gates * self.out_features, like
-        )
-        lengths = base.check_lengths(lengths, x)
+            parts = bias.chunk(gates) if gates > 1 else [bias]
+            constants |= {options.bias_name(gate): part for gate, part in enumerate(parts)}
+        if synapses := input or recurrent:
+            like: Tensor | None = synapses.parameters["weight"]
+        else:
+            like = next(filter(torch.is_tensor, constants.values()), None)
+        sources = x.shape[2] if follows else self.in_features or gates * self.out_features
+        x = base.check_input(type(self).__name__, x, sources, like)
+        checked: Any = lengths if follows else base.check_lengths(lengths, x)
         if state is None:
-            state, emitted = self._initial_state(x), None
+            state = self._initial_state(x)
         else:
             self._check_state(state, x)
-            emitted = state.get("emitted")
 
         cell = options.extend(self.cell, bias=bias is not None, activity=self.track_activity, traces=traces)
-        cap = None if self.cap is None else engine.Cap(self.cap, state["seed"], base.clock(state))
-        cell_state = {name: state[name] for name in cell.state}
-        call = engine.Call(
-            cell, constants, x, cell_state, input_weight, recurrent_weight, emitted, lengths, cap
-        )
-        result = engine.run(call, self)
-
+        cap = dropout = None
+        if self.cap is not None:
+            cap = engine.Cap(self.cap, state["seed"], base.clock(state))
         if self.dropout and self.training:
-            noise = (self.dropout, state["seed"], base.clock(state))
-            if result.events is not None:
-                result = result._replace(events=engine.dropout(result.events, *noise))
-            else:
-                result = result._replace(
-                    outputs=(engine.dropout(result.outputs[0], *noise), *result.outputs[1:])
-                )
-        state = {**state, **result.state}
+            dropout = engine.Dropout.of(self.dropout, state["seed"], base.clock(state))
+        operands = None if follows else x, state, input, recurrent, state.get("emitted"), checked
+        return engine.Call(cell, constants, self.out_features, *operands, cap, dropout, owner=self), state
+
+    def _finish(
+        self, call: engine.Call, result: engine.Result, state: Mapping[str, Any], steps: int
+    ) -> State:
+        """The state after the call."""
+        new = {**state, **result.state}
         if result.emitted is not None:
-            state["emitted"] = result.emitted
+            new["emitted"] = result.emitted
         if result.dropped is not None:
-            state["dropped"] = state["dropped"] + result.dropped
+            new["dropped"] = result.dropped if state["dropped"] is None else state["dropped"] + result.dropped
         if "step" in state:
-            state["step"] = state["step"] + (len(x) if lengths is None else lengths)
-        return result, state
+            if state["step"] is not None:
+                new["step"] = state["step"] + (steps if call.lengths is None else call.lengths)
+            elif call.lengths is not None:
+                new["step"] = call.lengths.clone()
+            else:
+                like = next(iter(result.state.values()))
+                new["step"] = torch.full(like.shape[:1], steps, dtype=torch.int64, device=like.device)
+        return new
 
     def extra_repr(self) -> str:
         settings = {name: getattr(self, name) for name in self._constant_names}

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree
 
 from fewfire import engine
-from fewfire.engine.call import running
+from fewfire._torch import pytree
 from fewfire.events import Events, lists
 from fewfire.nn import delta_pass
 
@@ -152,9 +151,9 @@ class _Recorder:
             return None
         return self.profile.layers.setdefault(self.names[module], LayerProfile(type(module).__name__))
 
-    def engine_call(self, owner: Any, backend: str, call: engine.Call, result: engine.Result) -> None:
-        module, number = delta_pass.module_and_pass(owner)
-        if (layer := self._layer(module)) is None:
+    def engine_call(self, backend: str, call: engine.Call, result: engine.Result) -> None:
+        module, number = delta_pass.module_and_pass(call.owner)
+        if (layer := self._layer(module)) is None or call.inputs is None:
             return
         steps, batch, _ = call.inputs.shape
         lengths = (
@@ -162,29 +161,32 @@ class _Recorder:
             if call.lengths is not None
             else torch.full((batch,), steps, device=call.inputs.device)
         )
-        live = running(lengths, steps)
+        live = engine.running(lengths, steps)
         layer.backend = backend
         if number == 0:
             layer.steps += int(lengths.sum())
         products = []
-        if isinstance(call.inputs, Events) and call.input_weight is not None:
-            products.append(_sparse_product(call.input_weight, call.inputs, live, call.inputs.requires_grad))
-        elif call.input_weight is not None:
-            rows = _Use(int(lengths.sum()), int(live.any(1).sum()))
+        if isinstance(call.inputs, Events) and call.input is not None:
             products.append(
-                _dense_product(call.input_weight, len(call.input_weight), rows, call.inputs.requires_grad)
+                _sparse_product(call.input, call.width, call.inputs, live, call.inputs.requires_grad)
             )
+        elif call.input is not None:
+            (connection, parameters), rows = call.input, _Use(int(lengths.sum()), int(live.any(1).sum()))
+            product = _dense_product(
+                parameters["weight"], connection.sources, rows, call.inputs.requires_grad
+            )
+            products.append(product._replace(width=connection.fan_out(call.width)))
         if result.events is not None:
             _, indices, values = lists(result.events)
             fired = torch.bincount(indices[values != 0], minlength=call.units)
             layer._fired[number] = fired + layer._fired.get(number, 0)
             layer._listed += len(indices)
             layer._slots += int(lengths.sum()) * call.units
-            if call.recurrent_weight is not None and steps:
+            if call.recurrent is not None and steps:
                 first = values.new_zeros(batch, call.units) if call.emitted is None else call.emitted
                 previous = Events.cat([Events.from_dense(first[None]), result.events[:-1]])
-                products.append(_sparse_product(call.recurrent_weight, previous, live, True))
-        _count(layer, products, _pytree.tree_leaves(tuple(result)))
+                products.append(_sparse_product(call.recurrent, call.width, previous, live, True))
+        _count(layer, products, pytree.tree_leaves(tuple(result)))
 
     def delta_product(self, owner: Any, weight: Tensor, held: Tensor, product: Tensor, steps: int) -> None:
         if (layer := self._layer(owner.layer)) is None:
@@ -212,7 +214,7 @@ class _Recorder:
             for name, weight in module.named_parameters()
             if name.startswith("weight") and weight.dim() == 2
         ]
-        _count(layer, products, _pytree.tree_leaves(output))
+        _count(layer, products, pytree.tree_leaves(output))
 
 
 def _dense_product(weight: Tensor, sources: int, rows: _Use, needs_grad: bool) -> _Product:
@@ -220,20 +222,27 @@ def _dense_product(weight: Tensor, sources: int, rows: _Use, needs_grad: bool) -
     return _Product(weight, weight.numel() // sources, use.each_sample, use, use if needs_grad else None)
 
 
-def _sparse_product(weight: Tensor, events: Events, live: Tensor, needs_grad: bool) -> _Product:
+def _sparse_product(
+    synapses: engine.Synapses, width: int, events: Events, live: Tensor, needs_grad: bool
+) -> _Product:
     _, indices, values = lists(events)
     rows = lists(events).rows()
     listed = live.flatten()[rows]
     nonzero = listed & (values != 0)
-    step_and_source = rows // max(events.shape[1], 1) * len(weight) + indices
+    step_and_source = rows // max(events.shape[1], 1) * events.shape[2] + indices
 
     def use(mask: Tensor) -> _Use:
         return _Use(int(mask.sum()), len(step_and_source[mask].unique()))
 
     binary = bool((values[nonzero].abs() == 1).all())
-    dense_rows = int(live.sum()) * len(weight)
+    dense_rows = int(live.sum()) * events.shape[2]
     return _Product(
-        weight, weight.shape[1], dense_rows, use(nonzero), use(listed) if needs_grad else None, binary
+        synapses.parameters["weight"],
+        synapses.connection.fan_out(width),
+        dense_rows,
+        use(nonzero),
+        use(listed) if needs_grad else None,
+        binary,
     )
 
 

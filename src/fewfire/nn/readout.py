@@ -1,15 +1,16 @@
 """The leaky readout."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fewfire import engine
 from fewfire.cells import readout
-from fewfire.engine.call import running
+from fewfire.connections import Connection
 from fewfire.events import Events
-from fewfire.nn.base import Lengths, State, check_lengths, check_size
+from fewfire.nn.base import State, check_size
 from fewfire.nn.constants import DECAY, Constant, Learned, resolve
 from fewfire.nn.layer import Layer
 from fewfire.nn.spiking import Learn
@@ -33,7 +34,7 @@ class Readout(Layer):
 
     def __init__(
         self,
-        in_features: int | None,
+        in_features: int | Connection | None,
         out_features: int,
         *,
         reduce: str = "mean",
@@ -55,12 +56,8 @@ class Readout(Layer):
     def reduces_time(self) -> bool:
         return self.reduce != "none"
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        if self.input_weight is not None:
-            self.input_weight.normal_(std=1 / math.sqrt(len(self.input_weight)))
-        if self.bias is not None:
-            self.bias.zero_()
+    def _draw_weight(self, role: str, weight: Tensor, fan_in: float) -> None:
+        weight.normal_(std=1 / math.sqrt(fan_in))
 
     def _state_layout(self, batch: int, dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         layout = super()._state_layout(batch, dtype)
@@ -70,14 +67,18 @@ class Readout(Layer):
             layout["total"] = layout["u"]
         return layout
 
-    def _initial_state(self, x: Events | Tensor) -> State:
+    def _initial_state(self, x: Events | Tensor) -> dict[str, Any]:
         state = super()._initial_state(x)
         if self.reduce == "max":
-            state["peak"].fill_(torch.finfo(x.dtype).min)
+            state["peak"] = torch.full(
+                (self.out_features,), torch.finfo(x.dtype).min, dtype=x.dtype, device=x.device
+            )
         return state
 
-    def _output(self, result: engine.Result, state: State, lengths: Lengths) -> Tensor:
+    def _output(self, call: engine.Call, result: engine.Result, state: State, steps: int) -> Tensor:
         if self.reduce == "mean":
+            if call.state["step"] is None and call.lengths is None:  # This spares three operators.
+                return state["total"] / max(steps, 1)
             return state["total"] / state["step"].clamp(min=1)[:, None]
         if self.reduce == "max":
             return state["peak"].where(state["step"][:, None] > 0, 0)
@@ -87,9 +88,9 @@ class Readout(Layer):
             return result.outputs[0]
         # A softmax is not elementwise, so it runs over the whole span, outside the cell.
         shares = result.outputs[0].softmax(2)
-        if (lengths := check_lengths(lengths, shares)) is not None:
-            shares = shares * running(lengths, len(shares))[..., None]
-        state["total"] = state["total"] + shares.sum(0)
+        if call.lengths is not None:
+            shares = shares * engine.running(call.lengths, len(shares))[..., None]
+        state["total"] = shares.sum(0) if state["total"] is None else state["total"] + shares.sum(0)
         return state["total"].clone()
 
     def extra_repr(self) -> str:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fewfire.cells import Cell, spiking
+from fewfire.connections import Connection
 from fewfire.nn.base import check_size
 from fewfire.nn.constants import DECAY, POSITIVE, Constant, Learned, Range, check_range, resolve
 from fewfire.nn.layer import Layer
@@ -23,7 +24,7 @@ Learn = bool | Collection[str]
 
 
 class Options(TypedDict, total=False):
-    recurrent: bool
+    recurrent: bool | Connection
     bias: bool
     dropout: float
     cap: int | None
@@ -41,7 +42,7 @@ class Firing(Layer):
     def __init__(
         self,
         cell: Cell,
-        in_features: int | None,
+        in_features: int | Connection | None,
         out_features: int,
         options: Mapping[str, Any],
         learn: Learn,
@@ -75,7 +76,7 @@ class LIF(Firing):
 
     def __init__(
         self,
-        in_features: int | None,
+        in_features: int | Connection | None,
         out_features: int,
         *,
         beta: Constant | Learned = 0.9,
@@ -96,7 +97,7 @@ class CubaLIF(Firing):
 
     def __init__(
         self,
-        in_features: int | None,
+        in_features: int | Connection | None,
         out_features: int,
         *,
         alpha: Constant | Learned = 0.8,
@@ -131,7 +132,7 @@ class ALIF(Firing):
 
     def __init__(
         self,
-        in_features: int | None,
+        in_features: int | Connection | None,
         out_features: int,
         *,
         beta: Constant | Learned = 0.9,
@@ -166,7 +167,7 @@ class AdLIF(Firing):
 
     def __init__(
         self,
-        in_features: int | None,
+        in_features: int | Connection | None,
         out_features: int,
         *,
         tau_u: Constant | Learned | Range = (5.0, 25.0),

@@ -1,4 +1,4 @@
-"""The CPU backend: one shared time loop, with each cell compiled into it. docs/engine.md explains it."""
+"""The CPU backend: one shared time loop, with each cell compiled into it. docs/developing.md explains it."""
 
 from typing import Any
 
@@ -6,14 +6,29 @@ import torch
 from torch import Tensor
 
 from fewfire.cells import Cell, Currents, Emission, Step
+from fewfire.connections import Connection
 from fewfire.engine.call import Call
-from fewfire.engine.cpu.dropout import dropout_scale
-from fewfire.engine.cpu.function import run
+from fewfire.engine.cpu.passes.dropout import dropout_scale
+from fewfire.engine.cpu.passes.footprint import footprint
+from fewfire.engine.cpu.passes.function import run
+from fewfire.engine.cpu.products import PRODUCTS
+from fewfire.engine.incoming import missed_by_kernels
 from fewfire.events import Events
 
-__all__ = ["dropout_scale", "prepare_dense", "run"]
+__all__ = ["NAME", "declines", "dropout_scale", "footprint", "has_products", "prepare_dense", "run"]
 
+NAME = "cpu"
 _SPARSE_ENOUGH = 0.25  # The share of non-zeros below which listing them beats a matrix product.
+
+
+def declines(dtype: torch.dtype, device: torch.device) -> Exception | None:
+    if dtype != torch.float32 or device.type != "cpu":
+        return TypeError(f"the cpu backend expected torch.float32 on the CPU, got {dtype} on {device}")
+    return missed_by_kernels(NAME)
+
+
+def has_products(connection: Connection) -> bool:
+    return type(connection) in PRODUCTS
 
 
 def _list_nonzeros(state: Any, currents: Currents, constants: Any) -> Step:
@@ -30,6 +45,4 @@ def prepare_dense(inputs: Tensor) -> Events | Tensor:
     sample = inputs[:: len(inputs) // 8 + 1, :8]
     if sample.count_nonzero() > _SPARSE_ENOUGH * sample.numel():
         return inputs
-    events = run(Call(_LISTER, {}, inputs, {})).events
-    assert events is not None
-    return events
+    return run([Call(_LISTER, {}, inputs.shape[2], inputs, {})])[0].output()

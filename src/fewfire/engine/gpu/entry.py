@@ -7,26 +7,42 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from fewfire.connections import Connection, Matrix
 from fewfire.engine import noise, tracing
-from fewfire.engine.call import Call, Result
+from fewfire.engine.call import Call, Dropout, Footprint, Result, Synapses
 from fewfire.engine.gpu import device, products, tuning
 from fewfire.engine.gpu.kernels import draws
 from fewfire.engine.gpu.scan import Plan, Scan
+from fewfire.engine.incoming import missed_by_kernels
 from fewfire.events import Events, from_lists, lists
 
 # The offsets and shape that go with the indices of a layer's own output. Those need no check, and so no wait.
 _own_lists = WeakTensorKeyDictionary()
 
 
+def declines(dtype: torch.dtype, device: torch.device) -> Exception | None:
+    return missed_by_kernels("triton")  # Types and devices are checked for each operand.
+
+
+def has_products(connection: Connection) -> bool:
+    return type(connection) is Matrix
+
+
+def footprint(calls: Sequence[Call]) -> Footprint:
+    return Footprint(entry=8, passing_entry=12)  # An entry is staged before it is returned.
+
+
 def prepare_dense(inputs: Tensor) -> Tensor:
     return inputs  # Counting its zeros would cost a wait for the device.
 
 
-def run(call: Call) -> Result:
-    steps, batch, _ = call.inputs.shape
-    units, where, weight = call.units, call.inputs.device, call.recurrent_weight
+def run(calls: Sequence[Call]) -> list[Result]:
+    call = calls[0]
+    assert call.inputs is not None
+    (steps, batch, _), units, where = call.inputs.shape, call.units, call.inputs.device
+    input_weight, weight, start = _weight(call.input), _weight(call.recurrent), call.full_state()
     constants = tracing.split_constants(call.constants)
-    given = [call.inputs, call.input_weight, weight, call.emitted, *call.state.values(), *constants.params]
+    given = [call.inputs, input_weight, weight, call.emitted, *start.values(), *constants.params]
     operands = [operand for operand in given if operand is not None]
     device.check(operands)
     differentiable = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
@@ -36,9 +52,9 @@ def run(call: Call) -> Result:
 
     currents = call.inputs
     if isinstance(currents, Events):
-        assert call.input_weight is not None
+        assert input_weight is not None
         _check_lists(currents)
-        currents = products.currents(currents, call.input_weight, call.lengths)
+        currents = products.currents(currents, input_weight, call.lengths)
     plan = Plan(
         program,
         tuning.loop(units, program.gates, whole=weight is not None or call.cap is not None),
@@ -49,7 +65,7 @@ def run(call: Call) -> Result:
     state, outputs, emitted, values, indices, offsets, dropped = Scan.apply(
         plan,
         currents,
-        _stack([call.state[name] for name in call.cell.state], (batch, units), where),
+        _stack(list(start.values()), (batch, units), where),
         _stack(constants.params, (units,), where),
         None if weight is None else weight.contiguous(),
         call.emitted,
@@ -58,7 +74,7 @@ def run(call: Call) -> Result:
     if program.emits:
         events = from_lists(offsets, indices, values, (steps, batch, units))
         _own_lists[indices] = offsets, events.shape
-    return Result(
+    result = Result(
         events,
         # Squeezing has a free backward pass, where indexing copies.
         (outputs.squeeze(0),) if len(outputs) == 1 else tuple(outputs[k] for k in range(len(outputs))),
@@ -66,11 +82,21 @@ def run(call: Call) -> Result:
         emitted,
         dropped,
     )
+    return [result]
 
 
-def dropout_scale(x: Events | Tensor, p: float, seed: Tensor, step: Tensor) -> Tensor:
+def _weight(synapses: Synapses | None) -> Tensor | None:
+    """With a row for each source."""
+    if synapses is None:
+        return None
+    assert isinstance(synapses.connection, Matrix)
+    return synapses.connection.by_source(synapses.parameters)
+
+
+def dropout_scale(x: Events | Tensor, dropout: Dropout) -> Tensor:
     """Takes a layer's own output, so the lists need no check."""
     device.check([x])
+    p, seed, step = dropout
     steps, batch, units = x.shape
     offsets, indices, values = lists(x) if isinstance(x, Events) else (None, None, x)
     kept = values.new_empty(values.shape)

@@ -65,6 +65,18 @@ class Graph:
     def is_const(self, node: int, value: float | bool) -> bool:
         return self.nodes[node].op == "const" and self.nodes[node].value == value
 
+    def is_spike(self, position: int) -> bool:
+        """Whether the node is sure to be 0, 1 or NaN, as what `fire` returns is."""
+        op, args = self.nodes[position][:2]
+        if op == "where":
+            condition = self.nodes[args[0]]
+            passes_nan = condition.op == "not" and self.nodes[condition.args[0]][:2] == (
+                "eq",
+                (args[1], args[1]),
+            )
+            return (passes_nan or self.is_spike(args[1])) and self.is_spike(args[2])
+        return self.is_const(position, 0) or self.is_const(position, 1)
+
     def apply(self, op: str, *args: int) -> int:
         neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1, "and": True, "or": False}.get(op)
         if neutral is not None:

@@ -28,6 +28,7 @@ class Program:
     gates: int
     emits: bool
     outputs: int
+    spikes: bool  # Whether all that it emits is 0, 1 or NaN.
     saved: int = 0  # Floats for each neuron and step.
     flags: int = 0  # Masks for each neuron and step.
     learned: tuple[int, ...] = ()  # The params that backward stores a gradient for.
@@ -88,7 +89,8 @@ def _trace(
         results[Slot("emit")] = step.emit.value
         stores[Slot("listed")] = recorder.value(step.emit.listed).mask().node
     stores |= {slot: recorder.value(tensor).real().node for slot, tensor in results.items()}
-    counts = len(cell.state), cell.gates, step.emit is not None, len(step.outputs)
+    spikes = step.emit is not None and graph.is_spike(stores[Slot("emit")])
+    counts = len(cell.state), cell.gates, step.emit is not None, len(step.outputs), spikes
     if not differentiable:
         return Program(graph.kernel(stores), None, *counts)
 

@@ -56,8 +56,8 @@ def _traffic(run: Run, example: Batch) -> dict[str, Events | Tensor]:
     """The input, and what each hidden layer sends. A Delta layer's events are not in its output."""
     sent: dict[object, Events | None] = {}
 
-    def observe(owner: object, backend: str, call: engine.Call, result: engine.Result) -> None:
-        sent[nn.module_and_pass(owner)[0]] = result.events
+    def observe(backend: str, call: engine.Call, result: engine.Result) -> None:
+        sent[nn.module_and_pass(call.owner)[0]] = result.events
 
     x, traffic = example.x, {"input": example.x}
     engine.observers.append(observe)

@@ -1,0 +1,1 @@
+"""What runs in a forward and a backward pass, in what order. A pass takes a whole stack of layers."""

@@ -1,0 +1,1 @@
+"""Runs kernels: their arguments, their memory, and the threads that share them out."""

@@ -1,0 +1,94 @@
+"""Runs a connection that a backend has no products for: its currents in torch, with the cell still fused."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewfire.cells import Cell, Currents, Step
+from fewfire.connections import Tensors
+from fewfire.engine.call import Call, Result, running
+from fewfire.events import Events, lists, take_rows, with_values
+
+
+def currents(call: Call, role: str, x: Events | Tensor) -> tuple[Tensor, Tensors]:
+    """Those of the "input" or the "recurrent" connection, and its new state under the layer's names."""
+    connection, parameters = getattr(call, role)
+    state = {}
+    for name, shape in connection.state(call.width).items():
+        given = call.state.get(f"{role}_{name}")
+        state[name] = (
+            torch.zeros(x.shape[1], *shape, dtype=x.dtype, device=x.device) if given is None else given
+        )
+    found, after = connection.currents(without_padding(x, call.lengths), parameters, state, call.lengths)
+    if found.shape != (*x.shape[:2], call.width):
+        raise ValueError(
+            f"expected {type(connection).__name__} to give currents of shape {[*x.shape[:2], call.width]}, "
+            f"got {list(found.shape)}"
+        )
+    return found, {f"{role}_{name}": after[name] for name in state}
+
+
+def without_padding(x: Any, lengths: Tensor | None) -> Any:
+    """A NaN in the padding must not reach a gradient."""
+    if lengths is None:
+        return x
+    live = running(lengths, len(x))
+    if isinstance(x, Tensor):
+        return x.where(live[..., None], 0)
+    return with_values(x, lists(x).values.where(live.flatten()[lists(x).rows()], 0))
+
+
+def _pass_on(state: Any, currents: Currents, constants: Any) -> Step:
+    return Step({}, outputs=(currents.total(),))
+
+
+CURRENT = Cell(_pass_on, state=())  # Its output is the currents, as a backend's own products give them.
+
+
+@dataclass(frozen=True)
+class _FedBack:
+    """A cell that takes its recurrent currents as further input gates."""
+
+    cell: Cell
+
+    def __call__(self, state: SimpleNamespace, currents: Currents, constants: SimpleNamespace) -> Step:
+        gates = self.cell.gates
+        return self.cell(
+            vars(state), Currents(currents.input[:gates], currents.input[gates:]), vars(constants)
+        )
+
+
+def step_by_step(call: Call, run: Callable[[Call], Result]) -> Result:
+    """The recurrent currents of a step depend on the step before, so here `run` takes one step at a time."""
+    assert call.inputs is not None
+    (steps, batch, _), lengths, cap = call.inputs.shape, call.lengths, call.cap
+    emitted = call.emitted
+    if emitted is None:
+        emitted = torch.zeros(batch, call.units, dtype=call.inputs.dtype, device=call.inputs.device)
+    drive = run(Call(CURRENT, {}, call.width, call.inputs, call.state, call.input, lengths=lengths))
+    cell = Cell(_FedBack(call.cell), call.cell.state, 2 * call.cell.gates)
+    state, last, results = {**call.state, **drive.state}, Events.from_dense(emitted[None]), []
+    # Without steps, one empty call still shows what the cell and the connection return.
+    for t, current in enumerate(drive.outputs[0].split(1)):
+        live = None if lengths is None else (lengths > t).long()
+        fed_back, memory = currents(
+            call._replace(state=state, lengths=live), "recurrent", last[: len(current)]
+        )
+        both, later = torch.cat([current, fed_back], 2), cap and cap._replace(step=cap.step + t)
+        results.append(run(Call(cell, call.constants, call.units, both, state, lengths=live, cap=later)))
+        if results[-1].events is None:
+            raise ValueError("expected the cell of a recurrent layer to emit events")
+        state, last = {**state, **memory, **results[-1].state}, results[-1].events
+
+    events = Events.cat([result.events for result in results if result.events is not None])
+    if steps:
+        ends = torch.full((batch,), steps, device=emitted.device) if lengths is None else lengths
+        rows = (ends - 1).clamp(min=0) * batch + torch.arange(batch, device=ends.device)
+        emitted = take_rows(events, rows[None]).to_dense()[0].where(ends[:, None] > 0, emitted)
+    outputs = tuple(torch.cat(each) for each in zip(*(result.outputs for result in results), strict=True))
+    dropped = torch.stack([r.dropped for r in results if r.dropped is not None]).sum(0) if cap else None
+    return Result(events, outputs, {**drive.state, **memory, **results[-1].state}, emitted, dropped)
