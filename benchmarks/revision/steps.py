@@ -6,7 +6,7 @@ import time
 import torch
 
 import fewfire as ff
-from fewfire.bench.compare import activity
+from fewfire.bench.comparison import activity
 from fewfire.bench.timing import take_turn
 from fewfire.bench.workloads import training_step
 

@@ -7,7 +7,7 @@ import torch
 
 import fewfire as ff
 from benchmarks.speed.peers import run_snntorch, to_snntorch
-from fewfire.bench.compare import activity
+from fewfire.bench.comparison import activity
 from fewfire.bench.timing import measure
 from fewfire.training.loop.trainer import Trainer, run_epoch
 

@@ -27,7 +27,7 @@ from benchmarks.speed.delta import delta_rows, streaming_rows
 from benchmarks.speed.epochs import epoch_rows
 from benchmarks.speed.kernels import ceiling_step, kernel_shares
 from benchmarks.speed.peers import PEERS
-from fewfire.bench.compare import activity
+from fewfire.bench.comparison import activity
 from fewfire.bench.timing import machine, measure
 from fewfire.bench.workloads import Workload, training_step
 

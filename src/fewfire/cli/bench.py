@@ -38,9 +38,7 @@ def _widths(text: str) -> tuple[int, ...]:
 def _run(args: argparse.Namespace) -> None:
     import json
 
-    from fewfire.bench.compare import compare
-    from fewfire.bench.timing import machine
-    from fewfire.bench.workloads import Workload
+    from fewfire.bench import Workload, compare, machine
 
     workloads = [
         Workload(widths, args.steps, args.batch, args.input_rate, args.rate, not args.feed_forward)
