@@ -60,6 +60,16 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_global_hooks(backward: bool) -> bool:
+    """Whether forward hooks, or also `backward` ones, are registered for all modules at once."""
+    kinds = ["forward", "forward_pre", *(["backward", "backward_pre"] if backward else [])]
+    return any(getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds)
+
+
 def forward_pre_hooks(module: Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 

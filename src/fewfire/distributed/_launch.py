@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from fewfire.distributed import _membership
 from fewfire.distributed._channel import RankError
-from fewfire.nn.base import check_size
+from fewfire.nn import check_size
 
 Result = TypeVar("Result")
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fewfire import nn
+from fewfire import _torch, nn
 from fewfire.distributed._channel import Group, Peers
 from fewfire.distributed._stage import call, cut, differentiable
-from fewfire.nn.base import Lengths, check_size
+from fewfire.nn import Lengths, check_size
 from fewfire.optim import DelayedSGD
 
 _REPEATS = 4  # Steps timed for each module. Only the fastest is used, since the first may compile.
@@ -104,7 +104,7 @@ def _children(model: torch.nn.Module) -> list[tuple[str, Any]]:
         raise TypeError(
             f"expected a Sequential, whose modules simply run in turn, got {type(model).__name__}"
         )
-    children = list(model._modules.items())
+    children = list(_torch.children(model).items())
     if not isinstance(model, nn.Sequential) and any(isinstance(m, nn.SequenceModule) for _, m in children):
         raise TypeError("expected fewfire's layers in a fewfire.nn.Sequential, got a torch.nn.Sequential")
     return children

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from fewfire import nn
+from fewfire._torch import pytree
 from fewfire.distributed import _partition
 from fewfire.distributed._channel import Channel, Group, Peers
 from fewfire.distributed._schedule import Link, LocalLink, Worker, depth
 from fewfire.distributed._stage import Loss, MicroBatch, Penalty, Stage
 from fewfire.events import Events
-from fewfire.nn.base import Lengths, check_size
+from fewfire.nn import Lengths, check_size
 
 _VERSION = 1
 
@@ -156,7 +156,7 @@ class Pipeline:
         if x is None:
             raise TypeError("expected an input on the first rank: step(x, target)")
         batch_dim = int(isinstance(self._parts[0], nn.SequenceModule))
-        shape = getattr(x if isinstance(x, Tensor | Events) else _pytree.tree_leaves(x)[0], "shape", ())
+        shape = getattr(x if isinstance(x, Tensor | Events) else pytree.tree_leaves(x)[0], "shape", ())
         samples = shape[batch_dim] if len(shape) > batch_dim else 1
         lengths = None if lengths is None else torch.as_tensor(lengths)
         return MicroBatch(x, lengths, target, samples, seed=int(torch.randint(2**31, ())))

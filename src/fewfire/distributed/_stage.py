@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from fewfire import nn
+from fewfire._torch import pytree
 from fewfire.distributed._weights import Weights
 
 Loss = Callable[[Any, Any], Tensor]
@@ -37,7 +37,7 @@ class _InFlight(NamedTuple):
 
 def differentiable(value: Any) -> list[Tensor]:
     """The tensors in a value that take a gradient. For `Events`, the values of the listed entries."""
-    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor) and leaf.requires_grad]
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor) and leaf.requires_grad]
 
 
 def call(module: torch.nn.Module, x: Any, lengths: Tensor | None) -> tuple[Any, Any]:
@@ -61,7 +61,7 @@ def cut(value: Any, device: torch.device | None = None) -> tuple[Any, list[Tenso
         leaves.append(tensor.detach().requires_grad_())
         return leaves[-1].to(device, copy=True)  # A copy, since the next module may work in place.
 
-    return _pytree.tree_map_only(Tensor, restart, value), leaves
+    return pytree.tree_map_only(Tensor, restart, value), leaves
 
 
 class Stage:

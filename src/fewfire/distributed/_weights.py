@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewfire import _torch
+
 
 class _StandIn(torch.autograd.Function):
     """Tensors with the given values, whose gradients go to the parameters."""
@@ -30,7 +32,7 @@ class Weights:
         self._slots = [
             (owner, name, numbers[id(p)])
             for owner in module.modules()
-            for name, p in owner._parameters.items()
+            for name, p in _torch.own_parameters(owner).items()
             if id(p) in numbers
         ]
 
@@ -54,7 +56,7 @@ class Weights:
 
     def _install(self, version: Sequence[Any]) -> None:
         for owner, name, number in self._slots:
-            owner._parameters[name] = version[number]
+            _torch.own_parameters(owner)[name] = version[number]
 
     def refreshed(self, version: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
         """Makes backward passes read the newest weights, in place of those that their forward pass used.
@@ -69,7 +71,7 @@ class Weights:
         def pack(saved: Tensor) -> tuple[Tensor, int | None]:
             parameter = sources.get(_memory(saved))
             if parameter is None or saved.dtype != parameter.dtype or not saved.numel():
-                return saved.detach(), saved._version
+                return saved.detach(), _torch.version(saved)
             if not copied:
                 return saved.detach(), None
             offset = parameter.storage_offset() + saved.storage_offset()
@@ -84,7 +86,7 @@ def _memory(tensor: Tensor) -> int | None:
 
 def _unpack(packed: tuple[Tensor, int | None]) -> Tensor:
     tensor, version = packed
-    if version is not None and tensor._version != version:  # Hooks switch off autograd's own check.
+    if version is not None and _torch.version(tensor) != version:  # Hooks switch off autograd's own check.
         raise RuntimeError(
             f"a tensor of shape {list(tensor.shape)} that the backward pass needs was modified in place"
         )

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fewfire.cells.delta import RECURRENCES
+from fewfire.cells import RECURRENCES
 from fewfire.events import Events
 from fewfire.hardware._fixed_point import Formats, Rounded
-from fewfire.nn.base import check_lengths
-from fewfire.nn.delta import DeltaBase
+from fewfire.nn import DeltaBase, check_lengths
 
 
 class Trace:

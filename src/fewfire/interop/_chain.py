@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewfire import _torch
 from fewfire.nn import Layer, Learned, Sequential
 
 
@@ -56,14 +57,12 @@ def check_unaltered(module: torch.nn.Module, backward: bool) -> None:
 
     Only the module itself is looked at, and not its children.
     """
-    # Torch has no public way to ask for hooks. Each kind has a table, and a global one for all modules.
-    kinds = ["forward", "forward_pre", *(["backward", "backward_pre"] if backward else [])]
-    if any(getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds):
+    if _torch.has_global_hooks(backward):
         raise ValueError("global hooks are registered for all modules, and would be lost; remove them first")
-    if any(getattr(module, f"_{kind}_hooks") for kind in kinds):
+    if _torch.has_forward_hooks(module) or (backward and _torch.has_backward_hooks(module)):
         raise ValueError("it has hooks, as pruning adds, which would be lost; remove them first")
     for name, weight in module.named_parameters(recurse=False) if backward else ():
-        if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+        if _torch.has_gradient_hooks(weight):
             raise ValueError(f"its {name} has hooks, which would be lost; remove them first")
     for name in vars(module):
         if not name.startswith("__") and inspect.isfunction(getattr(type(module), name, None)):

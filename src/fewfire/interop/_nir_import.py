@@ -11,8 +11,7 @@ from torch import Tensor
 from fewfire.interop import _cells
 from fewfire.interop._chain import Chain, parameter, refusing
 from fewfire.interop._nir_graph import NEURONS, SPIKING, WEIGHTS, check_dt, kind_of, ordered, read
-from fewfire.nn import LIF, CubaLIF, Layer, Readout, Sequential
-from fewfire.nn.spiking import DEFAULT_SURROGATE
+from fewfire.nn import DEFAULT_SURROGATE, LIF, CubaLIF, Layer, Readout, Sequential
 from fewfire.surrogate import Surrogate
 
 # A file may hold a time constant of one step as float32, which can round it to just below dt.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import nn
 
+from fewfire._torch import BatchNorm
 from fewfire.interop._chain import Chain, check_unaltered, refusing
 from fewfire.nn import Sequential
 
@@ -95,7 +96,7 @@ def _stateless(chain: Chain, module: nn.Module, known: str) -> None:
         if hasattr(module, "step_mode"):
             module.step_mode = "s"  # type: ignore[assignment]
         chain.spatial(module)
-    elif isinstance(module, nn.modules.batchnorm._BatchNorm):
+    elif isinstance(module, BatchNorm):
         raise ValueError("fold it into the layer before it, with torch.nn.utils.fusion")
     elif next(module.children(), None) is not None and not hasattr(module, "surrogate_function"):
         names = ", ".join(f"net.{name}" for name, _ in module.named_children())

@@ -6,9 +6,11 @@ from fewfire.nn.base import Lengths as Lengths
 from fewfire.nn.base import SequenceModule, detach
 from fewfire.nn.base import State as State
 from fewfire.nn.base import check_backward_hooks as check_backward_hooks
+from fewfire.nn.base import check_lengths as check_lengths
 from fewfire.nn.base import check_size as check_size
 from fewfire.nn.checkpointed import Checkpointed
 from fewfire.nn.constants import Learned
+from fewfire.nn.delta import DeltaBase as DeltaBase
 from fewfire.nn.delta import DeltaGRU, DeltaLSTM, DeltaRNN, delta_penalty
 from fewfire.nn.delta_pass import module_and_pass as module_and_pass
 from fewfire.nn.egru import EGRU
@@ -18,6 +20,7 @@ from fewfire.nn.profiling import profile as profile
 from fewfire.nn.readout import Readout
 from fewfire.nn.sequential import Sequential
 from fewfire.nn.spiking import ALIF, LIF, AdLIF, CubaLIF
+from fewfire.nn.spiking import DEFAULT_SURROGATE as DEFAULT_SURROGATE
 
 __all__ = [
     "ALIF",
