@@ -10,7 +10,7 @@ import fewfire
 ROOT = Path(fewfire.__file__).parent
 PACKAGES = {path.parent.name for path in ROOT.glob("*/__init__.py")}
 # Who still reaches into which package. The test also fails when an entry is no longer needed.
-NOT_YET = {("nn/", "cells"), ("nn/", "checkpoint"), ("distributed/_sharded.py", "cells")}
+NOT_YET = {("nn/", "cells"), ("distributed/_sharded.py", "cells")}
 PRIVATE = re.compile(r"torch(\.\w+)*\._[A-Za-z]")
 
 

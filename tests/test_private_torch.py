@@ -150,16 +150,17 @@ HOOKS = ["forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_bac
 def test_a_modules_hooks(kind):
     module = torch.nn.Identity()
     with getattr(module, f"register_{kind}")(print):
+        assert _torch.is_hooked(module)
         assert _torch.has_forward_hooks(module) == ("forward" in kind)
         assert _torch.has_backward_hooks(module) == ("backward" in kind)
         assert _torch.forward_pre_hooks(module) == [print] * (kind == "forward_pre_hook")
-    assert not _torch.has_forward_hooks(module) and not _torch.has_backward_hooks(module)
+    assert not _torch.is_hooked(module)
 
 
 @pytest.mark.parametrize("kind", HOOKS)
 def test_has_global_hooks(kind):
     with getattr(all_modules, f"register_module_{kind}")(print):
-        assert _torch.has_global_hooks(backward=True)
+        assert _torch.has_global_hooks(backward=True) and _torch.is_hooked(torch.nn.Identity())
         assert _torch.has_global_hooks(backward=False) == ("forward" in kind)
     assert not _torch.has_global_hooks(backward=True)
 
