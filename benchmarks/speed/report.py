@@ -68,7 +68,7 @@ def activity(row):
 
 def machine(groups=GROUPS):
     described = {json.dumps(group["machine"]) for group in groups.values()}
-    text = "{processor}, {threads} threads; Python {python}, torch {torch}, Numba {numba}, JAX {jax}, "
+    text = "{processor}, {threads} threads; Python {python}, torch {torch}, llvmlite {llvmlite}, JAX {jax}, "
     text += "snnTorch {snntorch}, SpikingJelly {spikingjelly}."
     return "\n".join(text.format(**json.loads(each)) for each in sorted(described))
 

@@ -128,7 +128,7 @@ def run(args, output):
     if unknown := set(groups) - GROUPS.keys():
         sys.exit(f"no such group: {unknown.pop()}")
     versions = {
-        name: importlib.metadata.version(name) for name in ("numba", "jax", "snntorch", "spikingjelly")
+        name: importlib.metadata.version(name) for name in ("llvmlite", "jax", "snntorch", "spikingjelly")
     }
     for group in groups:
         rows = []

@@ -159,7 +159,10 @@ def test_launches_run_alone_for_a_while_after_repeated_stalls():
         crowding.note(start, start + seconds, was_late)
         assert not crowding.is_crowded(start + seconds)
     crowding.note(3, 3.006, True)
-    assert crowding.is_crowded(3.1) and not crowding.is_crowded(4)
+    assert crowding.is_crowded(3.01) and not crowding.is_crowded(3.1)
+    for start in range(4, 20):
+        crowding.note(start, start + 0.006, True)
+    assert crowding.is_crowded(19.9) and not crowding.is_crowded(20.1)
 
 
 def test_a_thread_that_comes_when_all_is_done_is_reported(monkeypatch):

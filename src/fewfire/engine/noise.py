@@ -1,6 +1,6 @@
 """Random numbers keyed by (seed, step, unit), so that any span of time can be replayed alone.
 
-Each sample has a seed of its own. The functions take Python or Numba integers, or int64 tensors.
+Each sample has a seed of its own. The functions take integers, int64 tensors, or the vectors of a kernel.
 """
 
 from typing import TypeVar

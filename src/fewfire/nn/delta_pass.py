@@ -109,10 +109,10 @@ class DeltaPass(NamedTuple):
             encoded, result = engine.run_stack([self._encoding(x, held_input, lengths), call])
             held_input = encoded.state["held"]
         return result.outputs[0], Carry(
-            [result.state[name][None] for name in recurrence.hidden],
-            held_input[None],
-            result.state["held"][None],
-            result.state[options.ACTIVITY][None] if layer.track_activity else None,
+            [result.state[name].unsqueeze(0) for name in recurrence.hidden],
+            held_input.unsqueeze(0),
+            result.state["held"].unsqueeze(0),
+            result.state[options.ACTIVITY].unsqueeze(0) if layer.track_activity else None,
         )
 
     def _encoding(self, x: Events | Tensor, held: Tensor | None, lengths: Tensor | None) -> engine.Call:

@@ -3,13 +3,13 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
 
+from fewfire._atomic import replacing
 from fewfire.engine.protocol import FallbackWarning
 
 _HEADER = b"fewfire kernel 1\n"
@@ -29,7 +29,9 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
             return payload
     payload = build()
     try:
-        _write(path, _seal(payload))
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with replacing(path) as partial:  # Processes that compile at once never see a part of an entry.
+            partial.write_bytes(_seal(payload))
     except OSError as error:
         warnings.warn(
             f"fewfire cannot write to its kernel cache {path.parent} ({error.strerror}), so every run will "
@@ -42,15 +44,3 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
 def _seal(payload: bytes) -> bytes:
     return _HEADER + hashlib.sha256(payload).digest() + payload
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Renames a whole file into place, so that processes which compile at once never see a part of one."""
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)

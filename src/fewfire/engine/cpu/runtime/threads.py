@@ -78,11 +78,13 @@ class Crowding:
     """
 
     _SLICE_SECONDS = 2e-3  # A late thread that costs less than this was only asleep.
-    _RETRY_SECONDS = 0.5  # Each retry may lose two slices, and until it a core that has come free is unused.
+    # Each retry may lose two slices, but until it, a core that has come free goes unused. So the wait starts
+    # at the first of these, and doubles for as long as the retries stall.
+    _RETRY_SECONDS = 0.01, 1.0
 
     def __init__(self) -> None:
         self._stalls = collections.deque([False], maxlen=4)
-        self._until = -math.inf
+        self._until, self._wait = -math.inf, self._RETRY_SECONDS[0]
 
     def is_crowded(self, now: float) -> bool:
         return now < self._until
@@ -90,8 +92,10 @@ class Crowding:
     def note(self, start: float, stop: float, was_late: bool) -> None:
         """A single stall happens on any machine, so it takes two among the last few launches."""
         self._stalls.append(was_late and stop - start > self._SLICE_SECONDS)
-        if self._stalls[-1] and sum(self._stalls) > 1:
-            self._until = stop + self._RETRY_SECONDS
+        if not any(self._stalls):
+            self._wait = self._RETRY_SECONDS[0]
+        elif self._stalls[-1] and sum(self._stalls) > 1:
+            self._until, self._wait = stop + self._wait, min(2 * self._wait, self._RETRY_SECONDS[1])
 
 
 crowding = Crowding()

@@ -28,7 +28,7 @@ from fewfire.engine.cpu.runtime.jobs import (
     step_rows,
 )
 
-_SOURCES_AHEAD = 4  # The sums come from memory. So many sources' work hides that wait.
+_SOURCES_AHEAD = 6  # The sums come from memory. So many sources' work hides that wait.
 
 
 class WeightGradient(NamedTuple):
