@@ -76,11 +76,14 @@ def _image(inches: tuple[float, float], plot: Callable[..., Any], *arguments: An
     """An SVG address for an <img>, in which a browser runs nothing."""
     from matplotlib import style
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import TightLayoutEngine
 
     content = io.BytesIO()
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure = Figure(inches, layout="constrained")
+        figure = Figure(inches)
         plot(*arguments, ax=figure.subplots())
+        # A figure that lays itself out is measured twice and drawn twice.
+        TightLayoutEngine(pad=0.4).execute(figure)
         figure.savefig(content, format="svg", dpi=200, metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(content.getvalue()).decode()
