@@ -15,7 +15,7 @@ from torch import Tensor
 from fewfire._schema import suggest
 from fewfire.data._files import natural, text_of
 from fewfire.data._settings import Settings
-from fewfire.data.batches.samples import Samples, as_sample, finish
+from fewfire.data.batches.samples import Samples
 from fewfire.data.encoding.duplicates import warn_of_duplicates
 from fewfire.data.encoding.reading import blaming, encode_all, read_recording
 from fewfire.data.encoding.store import Store
@@ -80,8 +80,8 @@ def load(
 def encode(path: str | os.PathLike[str], settings: Settings) -> Events | Tensor:
     """One file as a sample, exactly as `load` encodes the data set that gave `settings`."""
     _check_fitted(settings)
-    store, _ = encode_all([Item(str(path), "", "test", Path(path))], settings)
-    return as_sample(finish(store[0], settings), settings)
+    items = [Item(str(path), "", "test", Path(path))]
+    return _samples(items, ("",), settings, encode_all(items, settings)[0])[0][0]
 
 
 def load_examples(path: str | os.PathLike[str], settings: Settings) -> Samples:

@@ -135,6 +135,10 @@ class Settings:
         return self.source in _AUDIO_PRESETS
 
     @property
+    def is_augmented(self) -> bool:
+        return any((self.shift, self.stretch, self.jitter, self.drop, self.noise, self.gain))
+
+    @property
     def inputs(self) -> int:
         """The number of units in a sample."""
         if self.is_audio:

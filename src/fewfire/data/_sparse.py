@@ -25,10 +25,8 @@ class Sparse(NamedTuple):
 
     def events(self, size: int, batch: int = 1) -> Events:
         """The rows as `[steps / batch, batch, size]`. Counts take torch's default type."""
-        if self.values.dtype.kind == "f":
-            values = torch.from_numpy(self.values)
-        else:
-            values = torch.from_numpy(self.values.astype(float_type()))
+        dtype = self.values.dtype if self.values.dtype.kind == "f" else float_type()
+        values = torch.from_numpy(self.values.astype(dtype))  # A copy, since a store's arrays are read-only.
         offsets, units = self.offsets.astype(np.int64), self.units.astype(np.int32)
         shape = (self.steps // batch, batch, size)
         return from_lists(torch.from_numpy(offsets), torch.from_numpy(units), values, shape)

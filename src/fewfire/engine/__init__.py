@@ -1,10 +1,26 @@
 """Runs cells and connections over a sequence, on one of the backends. Private to the package."""
 
+# ruff: noqa: F401
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from fewfire.engine.backends import backend, requested_backend
 from fewfire.engine.call import Call, Cap, Dropout, Footprint, Result, Synapses, running
 from fewfire.engine.dispatch import dropout, meters, observers, run, run_stack
 from fewfire.engine.lowering import CURRENT
 from fewfire.engine.protocol import Backend, FallbackWarning
+
+# What other packages write kernels with. It is imported on first use, since it loads LLVM.
+if TYPE_CHECKING:
+    from fewfire.engine.cpu.compiler.arrays import run_on_arrays
+    from fewfire.engine.cpu.compiler.language import Bytes, Floats, Ints, Longs, Shorts, cast, count_bits
+    from fewfire.engine.cpu.compiler.vectors import counting, lanes, load, selected, store, where
+_FOR_KERNELS = {
+    "arrays": "run_on_arrays",
+    "language": "Bytes Floats Ints Longs Shorts cast count_bits",
+    "vectors": "counting lanes load selected store where",
+}
 
 __all__ = [
     "CURRENT",
@@ -25,3 +41,10 @@ __all__ = [
     "run_stack",
     "running",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _FOR_KERNELS.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"{__name__}.cpu.compiler.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

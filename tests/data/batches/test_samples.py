@@ -11,8 +11,9 @@ from safetensors.torch import load, save
 from torch.utils.data import DataLoader
 
 from fewfire.data import Samples, Settings, _kernels, collate, concat, load_examples
+from fewfire.data._sparse import Sparse
 from fewfire.data.encoding import store
-from fewfire.events import lists
+from fewfire.events import Events, lists
 from tests.data.writers import EVENT, frames_of, random_events, write_array, write_tone
 
 CAMERA = {"source": "events", "sensor": [8, 8, 2], "time_unit": "us", "origin": "zero", "dt": 0.005}
@@ -58,26 +59,57 @@ def test_augmentation_is_a_pure_function_of_seed_epoch_and_sample(folder, base):
     assert all(torch.equal(dense(a), dense(b)) for a, b in zip(fast, slow, strict=True))
 
 
-@given(
-    st.integers(0, 2**32 - 1), st.sampled_from([1, 63, 64, 65, 130]), st.floats(0.1, 1.9), st.floats(-9, 9)
-)
-def test_warping_events_equals_a_loop(seed, size, scale, delay):
-    random = np.random.default_rng(seed)
-    frames = random.poisson(0.5, (6, size))
-    rows, units = frames.nonzero()
-    offsets, moved = np.searchsorted(rows, np.arange(7)), random.integers(0, size + 1, size).astype(np.uint32)
-    arrays = offsets, units.astype(np.int32), frames[rows, units].astype(np.int32)
-    words = _kernels._random_words(len(rows), seed).tolist()
-    expected = np.zeros((8, size + 1), int)
-    edges = [int((t - delay) / scale * 65536) for t in range(9)]
-    for row, unit, word in zip(rows, units, words, strict=True):
-        step = np.searchsorted(edges, row * 65536 + word % 65536, "right") - 1
-        if 0 <= step < 8 and word // 65536 >= 16384:
-            expected[step, moved[unit]] += frames[row, unit]
-    offsets, units, counts = _kernels.warp_events(*arrays, moved, 8, scale, delay, 0.25, 0, seed)
-    rows, places = expected[:, :-1].nonzero()
-    assert units.tolist() == places.tolist() and counts.tolist() == expected[rows, places].tolist()
-    assert offsets.tolist() == np.searchsorted(rows, np.arange(9)).tolist()
+@given(st.integers(0, 2**32 - 1), st.sampled_from([(1, 1, 1), (63, 1, 1), (8, 4, 2), (13, 5, 2)]))
+def test_warping_events_equals_a_loop(seed, grid):
+    random, (width, height, polarities) = np.random.default_rng(seed), grid
+    frames = [random.poisson(0.5, (steps, polarities, height, width)) for steps in (6, 1, 3)]
+    # Each way in which a store holds units and values.
+    types = [(np.uint16, np.uint16), (np.uint32, np.uint16), (np.uint16, np.float32)]
+    lists = [sparse(each.reshape(len(each), 1, -1)) for each in frames]
+    held = store.Store((o, u.astype(a), v.astype(b)) for (o, u, v), (a, b) in zip(lists, types, strict=True))
+    expected, changes = np.zeros((8, 3, polarities, height, width)), []
+    for b, (steps, places) in enumerate(zip((8, 2, 5), held.places(range(3)), strict=True)):
+        (dx, dy), origin, pace = random.integers(-2, 3, 2), random.uniform(-3, 3), random.uniform(0.5, 4)
+        timing = _kernels.Timing(steps, int(origin * 2**32), int(pace * 2**32))
+        changes.append(_kernels.EventChange(*map(_kernels.Place._make, places), timing, dx, dy, 0, seed))
+        for index, (row, p, y, x) in enumerate(np.argwhere(frames[b])):
+            lost, tick = divmod(_kernels.hashed(seed + index), 65536)
+            step = int((row + (tick + 1) / 65536 - origin) // pace)  # The step in which its tick ends.
+            if 0 <= step < steps and lost >= 16384 and 0 <= x + dx < width and 0 <= y + dy < height:
+                expected[step, b, p, y + dy, x + dx] += frames[b][row, p, y, x]
+    warped = _kernels.warp_events(held.bytes, changes, grid, 0.25)
+    assert all(map(np.array_equal, warped, sparse(expected.reshape(8, 3, -1))))
+
+
+def test_send_on_delta_equals_a_loop():
+    levels, lengths = np.random.default_rng(0).normal(0, 3, (9, 5)).round(1), [2, 6, 1]
+    expected = np.zeros((6, 3, 10))
+    for b, clip in enumerate(np.split(levels, [2, 8])):
+        held = np.zeros(5)
+        for t, row in enumerate(clip):
+            moved = np.trunc(row - held)
+            expected[t, b], held = np.maximum([*moved, *-moved], 0), held + moved
+    assert all(map(np.array_equal, _kernels.send_on_delta(levels, lengths), sparse(expected)))
+
+
+def sparse(frames):
+    return Sparse.of(Events.from_dense(torch.from_numpy(frames).float()))
+
+
+def test_frames_of_doubles_are_augmented_like_others(tmp_path):
+    (tmp_path / "a").mkdir()
+    np.save(tmp_path / "a/0.npy", np.random.default_rng(0).normal(size=(6, 5)))
+
+    def drawn():
+        settings = Settings.of("events", sensor=[5], **EVERYTHING)
+        return dense(load_examples(tmp_path, settings).augmented(0, 0)[0][0])
+
+    single = drawn()
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert single.any() and torch.equal(double := drawn(), single) and double.dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def places(folder, **changes):

@@ -1,78 +1,100 @@
-"""Random changes to one training sample."""
+"""Random changes to training samples. A batch is changed at once, but no sample depends on the others."""
 
-import functools
 import hashlib
 import math
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 
+from fewfire.data import _kernels
+from fewfire.data._kernels import ONE, EventChange, LevelChange, Place, Timing
 from fewfire.data._settings import MAX_STEPS, Settings, grid_of
 from fewfire.data._sparse import Sparse
+from fewfire.data.encoding.store import Store
 
 Draws = list[float]
-
-
-def is_augmented(s: Settings) -> bool:
-    return any((s.shift, s.stretch, s.jitter, s.drop, s.noise, s.gain))
+_NEPERS = math.log(10) / 10  # The natural logarithm of the power ratio that is 1 dB.
 
 
 def draws_for(seed: int, epoch: int, name: str) -> Draws:
     """Twelve numbers, uniform on [0, 1). A hash costs a tenth of seeding a generator."""
-    digest = hashlib.blake2b(
-        f"{seed} {epoch} {name}".encode(errors="surrogateescape"), digest_size=48
-    ).digest()
-    return [word / 2**32 for word in struct.unpack("<12I", digest)]
+    text = f"{seed} {epoch} {name}".encode(errors="surrogateescape")
+    return [word / ONE for word in struct.unpack("<12I", hashlib.blake2b(text, digest_size=48).digest())]
 
 
-def augment_events(sample: Sparse, settings: Settings, draws: Draws) -> Sparse:
-    from fewfire.data._kernels import warp_events
+def augment_events(
+    store: Store, rows: Sequence[int], settings: Settings, draws: Sequence[Draws]
+) -> tuple[Sparse, list[int]]:
+    """The lists of a padded batch, and each sample's length."""
+    places = store.places(rows)
+    if any(item_bytes == 8 for _, _, (_, _, item_bytes) in places):  # The kernel has no doubles.
+        store = Store((*store[row][:2], store[row][2].astype(np.float32)) for row in rows)
+        return augment_events(store, range(len(rows)), settings, draws)
+    grid, reach, samples = grid_of(settings), int(settings.jitter), []
+    for row, stored, (shift, stretch, x, y, noise, seed, *_) in zip(rows, places, draws, strict=True):
+        offsets, units, values = map(Place._make, stored)
+        # Real values may add up to anything, even to less than 0, so each counts as one event.
+        events = int(store[row][2].sum()) if settings.noise and values.item_bytes == 2 else values.size
+        dx, dy = (
+            int(d * (2 * reach + 1)) - reach if side > 1 else 0 for d, side in ((x, grid[0]), (y, grid[1]))
+        )
+        timing, added = (
+            _timing(offsets.size - 1, settings, shift, stretch),
+            int(noise * settings.noise * events),
+        )
+        samples.append(EventChange(offsets, units, values, timing, dx, dy, added, int(seed * ONE)))
+    return _kernels.warp_events(store.bytes, samples, grid, settings.drop), [s.timing.steps for s in samples]
 
-    shift, stretch, dx, dy, noise, seed = draws[:6]
-    grid, reach = grid_of(settings), int(settings.jitter)
-    moves = [
-        int(d * (2 * reach + 1)) - reach if side > 1 else 0 for d, side in ((dx, grid[0]), (dy, grid[1]))
-    ]
-    moved = (_remembered_move if grid[0] * grid[1] <= 2**14 else _move)(grid, *moves)
-    are_counts = sample.values.dtype.kind != "f"  # Real values may add up to anything, even less than 0.
-    events = int(sample.values.sum()) if settings.noise and are_counts else len(sample.values)
-    added = int(noise * settings.noise * events)
-    timing = _timing(sample.steps, settings, shift, stretch)
-    return Sparse(*warp_events(*sample, moved, *timing, settings.drop, added, int(seed * 2**32)))
 
-
-def augment_levels(levels: np.ndarray, settings: Settings, draws: Draws) -> np.ndarray:
-    """Changes `[T, bands]` levels in dB much as the same change to the sound would."""
-    from fewfire.data._kernels import mix_levels, warp_levels
-
-    shift, stretch, jitter, gain, noise, colour, seed, *masks = draws
-    timing = _timing(len(levels), settings, shift, stretch)
-    levels = warp_levels(levels, *timing, (2 * jitter - 1) * settings.jitter)
+def augment_levels(
+    store: Store, rows: Sequence[int], settings: Settings, draws: Sequence[Draws]
+) -> tuple[np.ndarray, list[int]]:
+    """Changes levels in dB much as the same change to the sound would. The clips' rows follow one another."""
+    clips = []
+    for (stored,), (shift, stretch, jitter, *_) in zip(store.places(rows), draws, strict=True):
+        place, (bands, part) = Place._make(stored), divmod(int((1 - 2 * jitter) * settings.jitter * ONE), ONE)
+        clips.append(
+            LevelChange(place, _timing(place.size // settings.bands, settings, shift, stretch), bands, part)
+        )
+    levels, lengths = (
+        _kernels.warp_levels(store.bytes, clips, settings.bands),
+        [c.timing.steps for c in clips],
+    )
     if settings.gain or settings.noise:
-        share = (noise**2 * settings.noise) ** 2  # Squared once for mostly light noise, and once for power.
-        decibels = (2 * gain - 1) * settings.gain
-        levels = mix_levels(levels, settings.floor, decibels, share, 4 * colour - 3, int(seed * 2**32))
-    for view, size, place in zip((levels, levels.T), masks[:2], masks[2:4], strict=True):
-        length = round(size * settings.drop * len(view))
-        start = int(place * (len(view) - length + 1))
-        view[start : start + length] = settings.mean
-    return levels
+        levels = _mixed(levels, lengths, settings, draws)
+    rest = levels
+    for steps, (*_, step_share, band_share, step_place, band_place, _) in zip(lengths, draws, strict=True):
+        clip, rest = rest[:steps], rest[steps:]
+        clip[_run(steps, step_share * settings.drop, step_place)] = settings.mean
+        clip[:, _run(settings.bands, band_share * settings.drop, band_place)] = settings.mean
+    return levels, lengths
 
 
-def _timing(steps: int, settings: Settings, shift: float, stretch: float) -> tuple[int, float, float]:
-    """The new number of steps, and the scale and delay in: new time = scale * old time + delay."""
+def _mixed(levels: np.ndarray, lengths: list[int], settings: Settings, draws: Sequence[Draws]) -> np.ndarray:
+    """With coloured noise added, and then louder or softer."""
+    gain, noise, colour, seed = np.array(draws).T[3:7]
+    # From the lowest band to the highest, the noise's power changes by a factor of e**-3 to e**1.
+    spectra = np.exp((4 * colour - 3)[:, None] * (np.arange(settings.bands) / settings.bands))
+    share = (noise**2 * settings.noise) ** 2  # Squared once for mostly light noise, and once for power.
+    spectra *= (share / (spectra.sum(1) * lengths))[:, None]
+    silence = np.exp(np.float32(settings.floor) * _NEPERS)
+    power = np.maximum(np.exp(levels * _NEPERS) - silence, 0)
+    _kernels.mix_noise(
+        power, lengths, spectra, np.exp((2 * gain - 1) * (settings.gain * _NEPERS)), seed * ONE
+    )
+    return np.log(power + silence) / _NEPERS
+
+
+def _run(extent: int, share: float, place: float) -> slice:
+    length = round(share * extent)
+    start = int(place * (extent - length + 1))
+    return slice(start, start + length)
+
+
+def _timing(steps: int, settings: Settings, shift: float, stretch: float) -> Timing:
+    """The one under which: new time = scale * old time + delay."""
     scale = 1 + (2 * stretch - 1) * settings.stretch
     delay = (2 * shift - 1) * min(settings.shift / settings.dt, steps * scale / 2)
-    return settings.steps or min(max(math.ceil(steps * scale + delay), 1), MAX_STEPS), scale, delay
-
-
-def _move(grid: tuple[int, int, int], dx: int, dy: int) -> np.ndarray:
-    """Each unit's place after a move, or the number of units if it leaves the sensor."""
-    width, height, polarities = grid
-    x, y = np.arange(width) + dx, np.arange(height)[:, None] + dy
-    inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-    places = (np.arange(polarities)[:, None, None] * height + y) * width + x
-    return np.where(inside, places, places.size).astype(np.uint32).ravel()
-
-
-_remembered_move = functools.lru_cache(maxsize=256)(_move)
+    new_steps = settings.steps or min(max(math.ceil(steps * scale + delay), 1), MAX_STEPS)
+    return Timing(new_steps, round(-delay / scale * ONE), round(ONE / scale))

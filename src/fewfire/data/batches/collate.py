@@ -45,7 +45,7 @@ def collate(
     if len(kinds) > 1:
         raise TypeError(f"expected samples of one kind, got {' and '.join(sorted(kinds))}")
     if kinds == {"dense arrays"}:
-        return pad_dense([_frames(item) for item in items], _stack(labels))
+        return _pad_dense([_frames(item) for item in items], _stack(labels))
     if kinds == {"Events"}:
         shapes = {tuple(item.shape[1:]) for item in items}
         if shapes != {(1, items[0].shape[2])}:
@@ -72,6 +72,8 @@ def collate(
 
 def pad_sparse(samples: Sequence[Sparse], size: int, labels: Tensor) -> Batch:
     lengths = np.array([sample.steps for sample in samples])
+    if len(samples) == 1:
+        return Batch(samples[0].events(size), torch.from_numpy(lengths), labels)
     ends = np.empty((len(samples), lengths.max() + 1), np.int64)
     for row, sample in zip(ends, samples, strict=True):
         row[: len(sample.offsets)] = sample.offsets
@@ -79,6 +81,7 @@ def pad_sparse(samples: Sequence[Sparse], size: int, labels: Tensor) -> Batch:
     starts = ends[:, :-1] + (ends[:, -1].cumsum() - ends[:, -1])[:, None]
     counts = np.diff(ends).T.ravel()
     offsets = np.concatenate([[0], counts.cumsum()])
+    # Where each entry of the batch is among the samples' entries, laid end to end.
     order = np.repeat(starts.T.ravel() - offsets[:-1], counts)
     order += np.arange(len(order))
     units = np.concatenate([sample.units for sample in samples]).take(order)
@@ -88,12 +91,10 @@ def pad_sparse(samples: Sequence[Sparse], size: int, labels: Tensor) -> Batch:
     return Batch(Sparse(offsets, units, values).events(size, len(samples)), torch.from_numpy(lengths), labels)
 
 
-def pad_dense(samples: Sequence[Tensor], labels: Tensor) -> Batch:
-    widths = {sample.shape[1] for sample in samples}
-    if len(widths) > 1:
+def _pad_dense(samples: list[Tensor], labels: Tensor) -> Batch:
+    if len(widths := {sample.shape[1] for sample in samples}) > 1:
         raise ValueError(f"expected samples with one number of units, got {sorted(widths)}")
-    x = torch.nn.utils.rnn.pad_sequence(list(samples))
-    return Batch(x, torch.tensor([len(sample) for sample in samples]), labels)
+    return Batch(torch.nn.utils.rnn.pad_sequence(samples), torch.tensor(list(map(len, samples))), labels)
 
 
 def _kind(item: Any) -> str:

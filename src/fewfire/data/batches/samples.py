@@ -16,8 +16,7 @@ from torch.utils.data import Dataset
 from fewfire.data._settings import Settings, check_encoding, encoding_of
 from fewfire.data._sparse import Sparse, float_type
 from fewfire.data.batches import state
-from fewfire.data.batches.augment import Draws, augment_events, augment_levels, draws_for, is_augmented
-from fewfire.data.batches.collate import Batch, pad_dense, pad_sparse
+from fewfire.data.batches.collate import Batch, pad_sparse
 from fewfire.data.encoding.store import Store, steps_of
 from fewfire.events import Events
 
@@ -43,7 +42,8 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Events | Tensor, int]:
         row = self._rows[operator.index(index)]
-        return as_sample(self._encoded(row), self._settings), int(self._labels[row])
+        x = self._batch([row], torch.empty(0)).x
+        return x if isinstance(x, Events) else x[:, 0], int(self._labels[row])
 
     @property
     def labels(self) -> Tensor:
@@ -71,10 +71,7 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
         rows = self._select(indices)
         if len(rows) == 0:
             raise ValueError("expected at least one index")
-        samples, labels = [self._encoded(row) for row in rows], torch.from_numpy(self._labels[rows])
-        if sparse := [sample for sample in samples if isinstance(sample, Sparse)]:
-            return pad_sparse(sparse, self._settings.inputs, labels)
-        return pad_dense([torch.from_numpy(sample) for sample in samples], labels)
+        return self._batch(rows.tolist(), torch.from_numpy(self._labels[rows]))
 
     def subset(self, indices: Iterable[int]) -> Samples:
         return dataclasses.replace(self, _rows=self._select(indices))
@@ -82,7 +79,7 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
     def augmented(self, seed: int, epoch: int) -> Samples:
         """A view whose samples are changed at random, as a pure function of seed, epoch and sample."""
         draw = (operator.index(seed), operator.index(epoch))
-        return dataclasses.replace(self, _draw=draw if is_augmented(self._settings) else None)
+        return dataclasses.replace(self, _draw=draw if self._settings.is_augmented else None)
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """These samples before augmentation, as tensors and as values that JSON can hold."""
@@ -103,9 +100,21 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
             raise TypeError("expected indices, got a mask")
         return self._rows[[operator.index(index) for index in listed]]
 
-    def _encoded(self, row: int) -> Sparse | np.ndarray:
-        draws = draws_for(*self._draw, self._names[row]) if self._draw else None
-        return finish(self._store[row], self._settings, draws)
+    def _batch(self, rows: list[int], labels: Tensor) -> Batch:
+        """The part of the encoding that follows augmentation, and so cannot be stored."""
+        store, settings = self._store, self._settings
+        if self._draw is None and not settings.is_audio:
+            return pad_sparse([Sparse(*store[row]) for row in rows], settings.inputs, labels)
+        if self._draw is None:
+            clips = [store[row][0].reshape(-1, settings.bands) for row in rows]
+            return _audio_batch(np.concatenate(clips), list(map(len, clips)), settings, labels)
+        from fewfire.data.batches import augment  # It loads the compiler.
+
+        draws = [augment.draws_for(*self._draw, self._names[row]) for row in rows]
+        if settings.is_audio:
+            return _audio_batch(*augment.augment_levels(store, rows, settings, draws), settings, labels)
+        lists, lengths = augment.augment_events(store, rows, settings, draws)
+        return Batch(lists.events(settings.inputs, len(rows)), torch.from_numpy(np.array(lengths)), labels)
 
 
 def concat(parts: Sequence[Samples]) -> Samples:
@@ -123,21 +132,14 @@ def concat(parts: Sequence[Samples]) -> Samples:
     return Samples(classes, parts[0]._settings, store, names, groups, labels, np.arange(len(names)))
 
 
-def finish(
-    stored: tuple[np.ndarray, ...], settings: Settings, draws: Draws | None = None
-) -> Sparse | np.ndarray:
-    """The part of the encoding that follows augmentation, and so cannot be stored."""
-    if not settings.is_audio:
-        return Sparse(*stored) if draws is None else augment_events(Sparse(*stored), settings, draws)
-    levels = stored[0].reshape(-1, settings.bands)
-    if draws is not None:
-        levels = augment_levels(levels, settings, draws)
-    if settings.encoding == "dense":
-        return ((levels - settings.mean) / settings.deviation).astype(float_type(), copy=False)
-    from fewfire.data._kernels import send_on_delta
+def _audio_batch(levels: np.ndarray, lengths: list[int], settings: Settings, labels: Tensor) -> Batch:
+    """`levels` has the rows of one clip after another."""
+    steps = np.array(lengths)
+    if settings.encoding == "spikes":
+        from fewfire.data._kernels import send_on_delta
 
-    return Sparse(*send_on_delta((levels - settings.floor) / (settings.deviation * settings.threshold)))
-
-
-def as_sample(encoded: Sparse | np.ndarray, settings: Settings) -> Events | Tensor:
-    return encoded.events(settings.inputs) if isinstance(encoded, Sparse) else torch.from_numpy(encoded)
+        lists = send_on_delta((levels - settings.floor) / (settings.deviation * settings.threshold), lengths)
+        return Batch(lists.events(settings.inputs, len(lengths)), torch.from_numpy(steps), labels)
+    x: np.ndarray = np.zeros((max(lengths), len(lengths), settings.bands), float_type())
+    x.swapaxes(0, 1)[np.arange(len(x)) < steps[:, None]] = (levels - settings.mean) / settings.deviation
+    return Batch(torch.from_numpy(x), torch.from_numpy(steps), labels)

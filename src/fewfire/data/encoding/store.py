@@ -7,7 +7,7 @@ import multiprocessing.context
 import multiprocessing.reduction
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from fewfire.data._files import scratch_file
 from fewfire.data._settings import Settings
 from fewfire.data._sparse import Sparse, float_type
 
-MEMORY_LIMIT = 2**29
+MEMORY_LIMIT = 2**29  # Bytes. A mapped file costs a write to disk, but the system can then page it out.
 
 
 def narrow_events(sample: Sparse, inputs: int) -> tuple[np.ndarray, ...]:
@@ -48,12 +48,14 @@ class Store:
             sink = self._file or memory
             self._types.append(tuple(vector.dtype for vector in row))
             for vector in row:
-                spans.append((sink.tell(), vector.size))
-                sink.write(vector.tobytes() + bytes(-vector.nbytes % 8))
+                spans.append((sink.tell(), vector.size, vector.itemsize))
+                sink.write(
+                    vector.tobytes() + bytes(-vector.nbytes % 8)
+                )  # Padding keeps the next one aligned.
             if sink is memory and memory.tell() > MEMORY_LIMIT:
                 self._own(scratch_file()).write(memory.getbuffer())
                 memory = io.BytesIO()
-        self._spans = np.array(spans, np.int64).reshape(-1, len(self._types[0]) if spans else 1, 2)
+        self._spans = np.array(spans, np.int64).reshape(-1, len(self._types[0]) if spans else 1, 3)
         self._open(memory.getvalue())
 
     def _own(self, file: IO[bytes]) -> IO[bytes]:
@@ -65,10 +67,15 @@ class Store:
         if self._file:
             self._file.flush()
         self._buffer: Any = np.memmap(self._file, np.uint8, "r").data if self._file else contents
+        self.bytes = np.frombuffer(self._buffer, np.uint8)
 
     def __getitem__(self, row: int) -> tuple[np.ndarray, ...]:
         spans = zip(self._types[row], self._spans[row].tolist(), strict=True)
-        return tuple(np.frombuffer(self._buffer, dtype, size, start) for dtype, (start, size) in spans)
+        return tuple(np.frombuffer(self._buffer, dtype, size, start) for dtype, (start, size, _) in spans)
+
+    def places(self, rows: Sequence[int]) -> list[list[list[int]]]:
+        """For each vector of each row: its start in `bytes`, its size, and the bytes of an item."""
+        return self._spans.take(rows, axis=0).tolist()
 
     def __getstate__(self) -> tuple[Any, ...]:
         if self._file and os.name == "posix" and multiprocessing.context.get_spawning_popen():

@@ -39,7 +39,8 @@ def film(image: np.ndarray) -> Recording:
 
     columns, rows = _views()
     frames = (rows @ image @ columns.transpose(0, 2, 1)).reshape(_FRAMES + 1, -1)
-    offsets, units, counts = send_on_delta(((frames[1:] - frames[0]) / _CONTRAST).astype(np.float32))
+    offsets, units, sent = send_on_delta((frames[1:] - frames[0]) / _CONTRAST, [_FRAMES])
+    counts = sent.astype(np.int64)
     times = np.repeat(np.arange(_FRAMES) * _MICROSECONDS, np.diff(offsets)).repeat(counts)
     units = units.repeat(counts)
     return Recording(times, units % SIDE, units // SIDE % SIDE, units < SIDE * SIDE, "us")

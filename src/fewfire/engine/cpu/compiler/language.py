@@ -17,6 +17,7 @@ from fewfire.engine.cpu.compiler.ir_tools import ADDRESS, F32, I8, I32, I64
 # Pointers support `p[i]`, `p[i] = x`, `p + i` and `if p`. One to structures is `Annotated[Any, Structure]`.
 Floats = Annotated[Any, F32]
 Ints = Annotated[Any, I32]
+Shorts = Annotated[Any, ir.IntType(16)]  # Unsigned.
 Longs = Annotated[Any, I64]
 Bytes = Annotated[Any, I8]
 Function = Bytes  # A pointer can be called, with pointers and integers.

@@ -29,6 +29,12 @@ def _package_key() -> str:
 
 
 @functools.cache
+def _module_key(name: str) -> str:
+    """A kernel may also live outside the engine, with its helpers and constants in the same module."""
+    return hashlib.sha256(Path(str(sys.modules[name].__file__)).read_bytes()).hexdigest()
+
+
+@functools.cache
 def _announce() -> None:
     print("fewfire: compiling kernels for this processor, which are kept", file=sys.stderr, flush=True)
 
@@ -46,7 +52,7 @@ def object_code(source: Source, target: machine.Target, check: str | None = None
             translate(source, module, target.lanes)
         return machine.compile_object(str(module), target, check)
 
-    name = source if isinstance(source, Kernel) else (source.__module__, source.__name__)
+    name = source if isinstance(source, Kernel) else (_module_key(source.__module__), source.__name__)
     return cached(repr((name, _package_key(), target.key(), check)), build)
 
 
