@@ -10,7 +10,7 @@ import fewfire as ff
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SELF_CONTAINED = {"README", "tour", "custom-cells", "delta", "profiling"}
+SELF_CONTAINED = {"README", "tour", "custom-cells", "delta", "profiling", "developing"}
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if p.stem in SELF_CONTAINED], ids=lambda page: page.stem)

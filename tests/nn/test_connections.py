@@ -123,6 +123,12 @@ def test_profile_counts_its_operations_and_says_that_torch_makes_its_currents():
     assert profile.layers["2"].forward.dense == 30 * 4 * 24
 
 
+def test_nir_refuses_it():
+    pytest.importorskip("nir")
+    with pytest.raises(ValueError, match="kind of connection"):
+        ff.interop.to_nir(ff.nn.LIF(OneToOne(3), 3, reset="zero"), dt=1e-3)
+
+
 def test_shapes_that_do_not_fit_are_named():
     with pytest.raises(ValueError, match="recurrent connection from 5 units"):
         ff.nn.LIF(3, 5, recurrent=OneToOne(3))

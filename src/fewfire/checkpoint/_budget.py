@@ -19,6 +19,7 @@ from fewfire.checkpoint._spans import values
 from fewfire.checkpoint._stores import Host, Store, default_store, free_bytes
 
 _HOST = RemoteMemory(latency=2e-5, bandwidth=1e10)
+_SURE_MARGIN = 1.5  # For costs that were counted on another input.
 _DISK_SHARE = 0.5  # Of the free space, that the planner may choose to fill.
 
 
@@ -81,7 +82,7 @@ class Budget:
             return False
         signature, costs = self._known
         busiest = replace(costs, entries=costs.slots)
-        return signature == _signature(problem) and 1.5 * busiest.plain(problem.steps) <= self.memory
+        return signature == _signature(problem) and _SURE_MARGIN * busiest.plain(problem.steps) <= self.memory
 
 
 class _Watch:

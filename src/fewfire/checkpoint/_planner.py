@@ -1,4 +1,10 @@
-"""Predicts the memory and time of a schedule, and picks one."""
+"""Predicts the memory and time of a schedule, and picks one.
+
+A schedule holds the chunk that is being backpropagated, its snapshots, and whatever lasts for the whole
+sequence. Longer chunks need more of the first and fewer snapshots, and are faster, as each call has a fixed
+cost. Memory and time both have closed forms in the `Costs` that the probe counted and in the schedule's
+`Counts`. So the planner simply tries a ladder of sizes for each kind, and takes the fastest that fits.
+"""
 
 import functools
 import math
@@ -87,6 +93,8 @@ class Planner:
         each = self.remote.latency + size / self.remote.bandwidth
         if isinstance(schedule, Tape):  # Unlike a state, it is large enough for its copies to take time.
             work += 2 * counts.transfers * size / _PACKED_BYTES_A_SECOND
+        # A transfer costs only as far as it outlasts the work beside it: the steps until the next one is due
+        # on the way out, and the backward pass of one chunk on the way back.
         sending = getattr(schedule, "segment", schedule.chunk)
         hiding = timing.advance(sending, sending // schedule.chunk), timing.reverse(schedule.chunk)
         return work + counts.transfers * sum(max(each - time * self.remote.overlaps, 0) for time in hiding)

@@ -128,6 +128,8 @@ class _Builder:
         raise ValueError(f"only plain 2-D convolutions and average or sum pools are exported, not {module}")
 
     def _layer(self, name: str, layer: Layer) -> None:
+        if layer._connections:
+            raise ValueError("NIR has no node for its kind of connection")
         bias = layer.bias
         if layer.input_weight is not None:
             self._linear(f"{name}_input", layer.input_weight.T, bias)

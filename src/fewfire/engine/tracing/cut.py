@@ -1,4 +1,15 @@
-"""Chooses what the forward pass saves: a minimum cut between it and the gradients."""
+"""Chooses what the forward pass saves for the backward pass, which computes all else again.
+
+The traced graph holds both passes. On one side are the values that only the forward pass has: the state and
+the currents. On the other are those that only the backward pass can compute, because they depend on a
+gradient. Any set of nodes that separates the two sides is enough to save, since what lies behind it can be
+computed from it. Arithmetic is cheap and memory is not, so the best set is the one with the fewest bits: a
+minimum cut, where a float costs 32 and a mask 1. For a LIF with a boxcar it is the one mask |u - threshold| <
+width / 2, in the place of u. Constants cost nothing, as both passes have them.
+
+A minimum cut is found from a maximum flow. This pushes flow along shortest paths until none is left (Edmonds
+and Karp), and then cuts as near the gradients as it can, which leaves the least to compute again.
+"""
 
 import math
 from collections import defaultdict, deque
@@ -20,7 +31,8 @@ def choose_saved(graph: Graph, gradients: Collection[int]) -> list[int]:
         kinds[position] = own.union(*(kinds[arg] for arg in node.args))
         if not kinds[position]:
             continue
-        # A node is an edge from 2n to 2n + 1, whose capacity is its size.
+        # Flows cut edges, and we want to cut nodes. So node n becomes an edge from 2n to 2n + 1, whose
+        # capacity is its size, and the graph's own edges get no limit.
         enter, leave = 2 * position, 2 * position + 1
         for arg in node.args:
             capacity[2 * arg + 1][enter] = math.inf

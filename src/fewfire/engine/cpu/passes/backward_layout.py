@@ -16,7 +16,7 @@ from fewfire.engine.cpu.passes.cell import Carried, Streams, cell_call
 from fewfire.engine.cpu.passes.chain import CELL_COST, Chain, launch_rounds, span_of
 from fewfire.engine.cpu.passes.forward_layout import given_input
 from fewfire.engine.cpu.passes.record import Replay, records, replay_listed, replay_nonzeros
-from fewfire.engine.cpu.passes.stack import Stack
+from fewfire.engine.cpu.passes.stack import Layer, Stack
 from fewfire.engine.cpu.products import PRODUCTS
 from fewfire.engine.cpu.products.link import gradient_of
 from fewfire.engine.cpu.runtime import threads
@@ -28,7 +28,8 @@ from fewfire.engine.tracing import Slot
 # The least and most rows of a block. A short one stays in cache better, but each makes a pass over the
 # weights' gradients. Blocks set the order of summation, so their size ignores the threads.
 BLOCK_ROWS = 256, 1024
-_BLOCK_FLOATS = 1 << 17
+_BLOCK_FLOATS = 1 << 17  # So many gradients stay in cache, so a block need not be shorter than that.
+_ROWS_A_SOURCE = 2 / 3  # With fewer, the pass over a weight's gradient costs more than filling the block.
 
 
 class BackwardLayout(NamedTuple):
@@ -54,6 +55,12 @@ def repeated(name: Name) -> Name:
     return "repeated", name
 
 
+def _block_rows(layers: tuple[Layer, ...]) -> int:
+    sources = max(each.sources if each else 0 for layer in layers for each in (layer.input, layer.recurrent))
+    rows = max(int(_ROWS_A_SOURCE * sources), _BLOCK_FLOATS // max(layer.width for layer in layers))
+    return min(max(rows, BLOCK_ROWS[0]), BLOCK_ROWS[1])
+
+
 class _Builder:
     def __init__(
         self, stack: Stack, incoming: tuple[Name, ...], wanted: tuple[Name, ...], listed: tuple[int, ...]
@@ -62,22 +69,15 @@ class _Builder:
         self.memory, self.entries = Memory({*stack.present, *incoming, names.TAPE}), (stack.entries, *listed)
         self.records, tape_bytes = records(stack)
         self.memory.operand(names.TAPE, (tape_bytes,), torch.uint8)
-        cost = sum(
-            (CELL_COST * stack.rows + sum(self.entries[k : k + 2])) * x.width
-            for k, x in enumerate(self.layers)
-        )
-        self.chain = Chain.of(stack.batch, cost)
-        sources = max(c.sources if c else 0 for layer in self.layers for c in (layer.input, layer.recurrent))
-        rows = max(2 * sources // 3, _BLOCK_FLOATS // max(layer.width for layer in self.layers))
-        rows = min(max(rows, BLOCK_ROWS[0]), BLOCK_ROWS[1])
-        self.span = span_of(stack, self.memory, -(-rows // max(stack.batch, 1)), backwards=True)
-        self.tasks = Tasks(self.memory, self.span, self.chain.workers)
-        # The blocks of gradients that exist at once.
-        self.lead = (
-            self.chain.lead(self.span)
-            if self.chain.is_pipeline
-            else min(2, self.span.blocks, self.chain.workers)
-        )
+        cost = 0
+        for k, layer in enumerate(self.layers):
+            cost += (CELL_COST * stack.rows + self.entries[k] + self.entries[k + 1]) * layer.width
+        self.chain = chain = Chain.of(stack.batch, cost)
+        steps = -(-_block_rows(self.layers) // max(stack.batch, 1))
+        self.span = span = span_of(stack, self.memory, steps, backwards=True)
+        self.tasks = Tasks(self.memory, span, chain.workers)
+        # The blocks of gradients that exist at once. With two, the chain need not wait for the parameters.
+        self.lead = chain.lead(span) if chain.is_pipeline else min(2, span.blocks, chain.workers)
         self.listings: list[list[Work]] = []
         self.sums: list[list[Work]] = []
 
@@ -95,10 +95,8 @@ class _Builder:
             self._parameter_gradients(k, loop)
             if k > stack.frozen:
                 listed = self._listed(k - 1, works)
-                works += (
-                    self._event_gradient(k, listed, loop.job.gradients),
-                    *self._dropout(k - 1, listed, False),
-                )
+                works.append(self._event_gradient(k, listed, loop.job.gradients))
+                works += self._dropout(k - 1, listed, removes_zeros=False)
             elif names.VALUES in self.wanted:
                 rows = self.span.block_steps * self.chain.samples
                 listed = self._lists(self.chain.slots(self.span), self.chain.samples, stack.input_room(rows))
@@ -128,12 +126,8 @@ class _Builder:
     def _dropout(self, k: int, lists: Lists, removes_zeros: bool) -> list[Work]:
         if not self.layers[k].drops:
             return []
-        return [
-            Work(
-                dropout.drop,
-                dropout.Drop(dropout.draws_of(self.memory, k, self.stack.batch), lists, removes_zeros),
-            )
-        ]
+        draws = dropout.draws_of(self.memory, k, self.stack.batch)
+        return [Work(dropout.drop, dropout.Drop(draws, lists, removes_zeros))]
 
     def _event_gradient(self, k: int, listed: Lists, gradients: Rows) -> Work:
         link = self.stack.link(k, "input", self.entries[k])
@@ -156,11 +150,8 @@ class _Builder:
         if layer.recurrent is not None:
             link = stack.link(k, "recurrent", self.entries[k + 1])
             recurrence = PRODUCTS[type(layer.recurrent)].event_gradient(self.tasks, link, listed, fed_back)
-            parts |= {
-                "recurrence": recurrence.stage,
-                "final": memory.operand(gradient_of((k, "final emitted", 0)), shape),
-            }
-            after = recurrence.after
+            parts["recurrence"], after = recurrence.stage, recurrence.after
+            parts["final"] = memory.operand(gradient_of((k, "final emitted", 0)), shape)
             if (k, "emitted", 0) in self.wanted:
                 parts["initial"] = memory.result(gradient_of((k, "emitted", 0)), shape)
 
@@ -172,56 +163,38 @@ class _Builder:
 
     def _streams(self, k: int) -> tuple[list[Carried], Streams]:
         """The gradients of the outputs, and for each sample those of its state and of the cell's params."""
-        stack, memory, (program, units) = self.stack, self.memory, self.layers[k][:2]
-        shape, carried, streams = (stack.batch, units), [], {}
-        sums: list[tuple[str, int, Name]] = [
-            ("state", n, name) for n, name in enumerate(self.layers[k].state)
-        ]
-        for kind, n, which in [*sums, *(("param", n, n) for n in program.learned)]:
-            name = next(
-                (x for x in [(k, kind, which), (k, f"shared {kind}", which)] if x in self.wanted), None
-            )
-            target = memory.result(gradient_of(name), shape) if name else memory.scratch(stack.batch * units)
-            final = memory.operand(gradient_of((k, f"final {kind}", which)), shape)
-            carried.append(Carried(target, units, final, units))
-            streams[Slot(f"grad_{kind}", n)] = target, 4 * units
-        for which in range(program.outputs):
-            output = gradient_of((k, "output", which))
-            whole = memory.operand(output, (stack.steps, *shape))
-            streams[Slot("grad_output", which)] = (
-                (whole, 4 * units) if whole else (memory.operand(repeated(output), (units,)), 0)
-            )
-        return carried, streams
+        layer, shape = self.layers[k], (self.stack.batch, self.layers[k].units)
+        carried = {Slot("grad_state", n): self._sum(k, "state", name) for n, name in enumerate(layer.state)}
+        carried |= {Slot("grad_param", n): self._sum(k, "param", n) for n in layer.program.learned}
+        streams = {slot: (each.target, 4 * layer.units) for slot, each in carried.items()}
+        for n in range(layer.program.outputs):
+            output = gradient_of((k, "output", n))
+            if whole := self.memory.operand(output, (self.stack.steps, *shape)):
+                streams[Slot("grad_output", n)] = whole, 4 * layer.units
+            else:
+                streams[Slot("grad_output", n)] = self.memory.operand(repeated(output), shape[1:]), 0
+        return list(carried.values()), streams
+
+    def _sum(self, k: int, kind: str, which: Name) -> Carried:
+        memory, (batch, units) = self.memory, (self.stack.batch, self.layers[k].units)
+        wanted = [name for name in [(k, kind, which), (k, f"shared {kind}", which)] if name in self.wanted]
+        target = (
+            memory.result(gradient_of(wanted[0]), (batch, units)) if wanted else memory.scratch(batch * units)
+        )
+        final = memory.operand(gradient_of((k, f"final {kind}", which)), (batch, units))
+        return Carried(target, units, final, units)
 
     def _parameter_gradients(self, k: int, loop: Work) -> None:
-        stack, layer, sums = self.stack, self.layers[k], []
-        rows = self.span.block_steps * stack.batch
-        for role, gradients in [("input", loop.job.gradients), ("recurrent", loop.job.fed_back)]:
-            if not (
-                wanted := [
-                    name[2] for name in self.wanted if isinstance(name, tuple) and name[:2] == (k, role)
-                ]
-            ):
+        sums = []
+        for role, source, gradients in [
+            ("input", k - 1, loop.job.gradients),
+            ("recurrent", k, loop.job.fed_back),
+        ]:
+            wanted = [name[2] for name in self.wanted if isinstance(name, tuple) and name[:2] == (k, role)]
+            if not wanted:
                 continue
-            source = k if role == "recurrent" else k - 1
-            link = stack.link(k, role, self.entries[source + 1])
-            nonzeros = self._lists(
-                self.lead,
-                stack.batch,
-                stack.input_room(rows) if source < 0 else rows * link.connection.sources,
-            )
-            if source < 0:
-                listing = [
-                    Work(given.read_nonzeros, given_input(stack, self.memory, Symbol(names.VALUES), nonzeros))
-                ]
-            elif source < k:
-                listing = [
-                    Work(replay_nonzeros, Replay(self.records[source], nonzeros)),
-                    *self._dropout(source, nonzeros, True),
-                ]
-            else:
-                emitted = self.memory.operand((k, "emitted", 0), (stack.batch, layer.units))
-                listing = [Work(replay_nonzeros, Replay(self.records[k], nonzeros, link.lag, emitted))]
+            link = self.stack.link(k, role, self.entries[source + 1])
+            nonzeros, listing = self._nonzeros(source, link.lag)
             products = PRODUCTS[type(link.connection)]
             ordering, total = products.parameter_gradients(
                 self.tasks, link, nonzeros, gradients, self.lead, wanted
@@ -231,4 +204,19 @@ class _Builder:
                 writer.after.append((total, self.lead))
             self.listings.append([*listing, ordering])
             sums.append(total)
-        self.sums += [sums] * bool(sums)
+        if sums:  # They read the same gradients, so they make one task.
+            self.sums.append(sums)
+
+    def _nonzeros(self, source: int, lag: int) -> tuple[Lists, list[Work]]:
+        """The lists of the whole batch from a layer, or with -1 the input, and the work that makes them."""
+        stack, rows = self.stack, self.span.block_steps * self.stack.batch
+        if source < 0:
+            lists = self._lists(self.lead, stack.batch, stack.input_room(rows))
+            return lists, [
+                Work(given.read_nonzeros, given_input(stack, self.memory, Symbol(names.VALUES), lists))
+            ]
+        record = self.records[source]
+        lists = self._lists(self.lead, stack.batch, rows * record.units)
+        emitted = self.memory.operand((source, "emitted", 0), (stack.batch, record.units)) if lag else 0
+        replay = Work(replay_nonzeros, Replay(record, lists, lag, emitted))
+        return lists, [replay] if lag else [replay, *self._dropout(source, lists, removes_zeros=True)]

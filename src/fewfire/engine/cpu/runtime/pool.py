@@ -16,6 +16,8 @@ SLACK = 1.125  # A new block is so much larger than asked for, as the next batch
 _CPU = torch.device("cpu")
 _SMALL = 1 << 17  # Below this the C allocator reuses memory well.
 _HUGE_PAGE = 1 << 21
+# Idle memory saves page faults, and counts against the process. When a new block is mapped, as much may stay
+# idle as is in use, but no less than the floor and never more than the limit.
 _IDLE_FLOOR = 8 << 20
 _IDLE_LIMIT = 1 << 30
 _IDLE_REQUESTS = 1024  # A block that sits out so many requests is freed.

@@ -44,6 +44,7 @@ class Launch:
         self._placed: dict[int, int] = {}
         self._code: dict[int, library.Source] = {}  # By word.
         self._linked_for: Any = None
+        self.entries = 0, 0  # The addresses of the two kernels that Python calls.
         self._place([queue])
         self.names = list(self._slots)
         self.target = memory.scratch(2 * len(self.words)).offset

@@ -27,12 +27,8 @@ DENSE_ROWS = 64
 
 def currents(tasks: Tasks, link: Link, nonzeros: Lists, out: Rows) -> Work:
     weight, packing = _weight(tasks, link)
-    return Work(
-        forward.add_rows,
-        forward.Currents(weight, nonzeros, link.lag, out),
-        packing,
-        link.entries * link.width,
-    )
+    job = forward.Currents(weight, nonzeros, link.lag, out)
+    return Work(forward.add_rows, job, packing, link.entries * link.width)
 
 
 def event_gradient(tasks: Tasks, link: Link, listed: Lists, gradients: Rows) -> Work:
@@ -55,6 +51,10 @@ def parameter_gradients(
     tasks: Tasks, link: Link, nonzeros: Lists, gradients: Rows, slots: int, wanted: Collection[str]
 ) -> tuple[Work, Work]:
     memory, sources, result = tasks.memory, link.connection.sources, link.gradient(tasks.memory, "weight")
+    if min(nonzeros.entries_stride, 2 * link.entries) >= 2**31:  # The sort counts in 32 bits.
+        raise ValueError(
+            "expected fewer than 2**30 entries in a step of a layer's input; use a smaller batch"
+        )
     # Here it is a strip of the gradients of a block that has to stay in cache.
     columns = _strip_columns(tasks.span.block_steps * tasks.span.batch, link.width)
     if _is_transposed(link):
@@ -86,11 +86,11 @@ def _weight(tasks: Tasks, link: Link) -> tuple[Strips, list[tuple[Work, int]]]:
     sources, width, source = link.connection.sources, link.width, link.parameter(tasks.memory, "weight")
     columns = _strip_columns(sources, width)
     # In place, the rows of a strip crowd into a few sets of the cache, or their vectors straddle its lines.
-    is_awkward = columns < width or width % 16
-    if not _is_transposed(link) and not (is_awkward and link.entries >= PACKING_USES * sources):
+    is_awkward, is_reused = columns < width or width % 16, link.entries >= PACKING_USES * sources
+    if not _is_transposed(link) and not (is_awkward and is_reused):
         return Strips(source, sources, width, width, width, width), []
     weight = _scratch_strips(tasks.memory, sources, width, columns)
-    weight = weight._replace(is_streamed=not link.lag and link.entries >= PACKING_USES * sources)
+    weight = weight._replace(is_streamed=is_reused and not link.lag)
     return weight, _pack(tasks, Pack(source, _is_transposed(link), weight))
 
 
