@@ -9,8 +9,6 @@ import fewfire
 
 ROOT = Path(fewfire.__file__).parent
 PACKAGES = {path.parent.name for path in ROOT.glob("*/__init__.py")}
-# Who still reaches into which package. The test also fails when an entry is no longer needed.
-NOT_YET = {("nn/", "cells"), ("distributed/_sharded.py", "cells")}
 PRIVATE = re.compile(r"torch(\.\w+)*\._[A-Za-z]")
 
 
@@ -50,14 +48,8 @@ def reaches():
 
 
 def test_no_package_imports_from_inside_another():
-    found, needed = [], set()
-    for file, package, name in sorted(reaches()):
-        excuses = {(start, other) for start, other in NOT_YET if file.startswith(start) and other == package}
-        needed |= excuses
-        if not excuses:
-            found.append(f"{file}: {name}")
+    found = [f"{file}: {name}" for file, _, name in sorted(reaches())]
     assert not found, "offer these from their package's __init__:\n" + "\n".join(found)
-    assert needed == NOT_YET
 
 
 def test_only_one_module_spells_out_a_private_name_of_torch():

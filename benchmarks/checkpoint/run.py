@@ -3,6 +3,7 @@
     python -m benchmarks checkpoint memory [--plot docs/checkpointing.svg]   # peak memory by length
     python -m benchmarks checkpoint million    # 1,000,000 steps in 256 MB
     python -m benchmarks checkpoint time       # against plain BPTT and the prediction
+    python -m benchmarks checkpoint long [--million]   # a step within a budget, against plain BPTT
     python -m benchmarks checkpoint dense      # the time of a dense loop, with torch.utils.checkpoint too
     python -m benchmarks checkpoint models     # predicted and real memory of other models
     python -m benchmarks checkpoint widest     # the largest network in 256 MB
@@ -33,6 +34,10 @@ CURVES = {
     'memory="32MB"': ({"memory": "32MB"}, (1000, 10_000, 100_000)),
 }
 TIME_TARGETS = {"standard": 1.35, "double": 1.6}
+LONG = [
+    (100_000, "128MB", 1.25),
+    (1_000_000, "256MB", 1.15),
+]  # Steps, budget, and the most time against plain.
 
 
 def memory_table(output):
@@ -122,6 +127,23 @@ def time(arguments, output):
             output.target(f"{name} within {TIME_TARGETS[name]}x", ratio <= TIME_TARGETS[name])
 
 
+def long(arguments, output):
+    model, (steps, budget, most) = calibrated(Case(0)), LONG[arguments.million]
+    cases = {"plain": Case(100_000), budget: Case(steps, {"memory": budget})}
+    runs = {name: Step(case, model) for name, case in cases.items()}
+    for step in runs.values():
+        step.network(step.x[:100])[0].sum().backward()  # This loads the kernels.
+    turns = in_turn({name: step.run for name, step in runs.items()}, arguments.rounds)
+    each = {name: [1e6 * seconds / cases[name].steps for seconds in turns[name]] for name in cases}
+    ratio = Spread.of_ratios(each[budget], each["plain"])
+    add = output.table(
+        {"Method": "", "Steps": ",", "Microseconds a step": ".0f", "Ratio": ".2f", "Schedule": ""}
+    )
+    add("plain", cases["plain"].steps, Spread.of(each["plain"]), None, None)
+    add(budget, steps, Spread.of(each[budget]), ratio, str(runs[budget].plan().schedule))
+    output.target(f"{steps:,} steps in {budget} within {most}x", ratio.median <= most)
+
+
 def dense(arguments, output):
     model = calibrated(Case(0))
     check_dense_loop(model)
@@ -189,14 +211,17 @@ def revolve(arguments, output):
         add(str(schedule), counts.local, counts.remote, counts.recomputed_steps / steps, optimum / steps)
 
 
-COMMANDS = {command.__name__: command for command in (memory, million, time, dense, models, widest, revolve)}
+COMMANDS = {
+    command.__name__: command for command in (memory, million, time, long, dense, models, widest, revolve)
+}
 
 
 def add_arguments(parser):
     parser.add_argument("command", choices=COMMANDS)
     parser.add_argument("--plot", help="for memory: the file to draw in")
     parser.add_argument("--steps", type=int, default=20_000, help="for time")
-    parser.add_argument("--rounds", type=int, default=2, help="for time")
+    parser.add_argument("--rounds", type=int, default=2, help="for time and long")
+    parser.add_argument("--million", action="store_true", help="for long")
     parser.add_argument("--schedules", nargs="+", choices=SCHEDULES, default=SCHEDULES, help="for time")
 
 

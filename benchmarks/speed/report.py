@@ -10,8 +10,7 @@ from benchmarks import ROOT
 from benchmarks.speed import RESULTS
 
 DOCS = ROOT / "docs"
-STORED = json.loads(RESULTS.read_text())
-GROUPS, SECOND = STORED["groups"], STORED["second"]
+GROUPS = json.loads(RESULTS.read_text())["groups"]
 STAGES = {
     "Forward": ["add_rows", "forward_steps"],
     "Time loop, backward": ["backward_steps"],
@@ -66,8 +65,8 @@ def activity(row):
     return f"{row['firing']:.1%}, {row['listed']:.0%}"
 
 
-def machine(groups=GROUPS):
-    described = {json.dumps(group["machine"]) for group in groups.values()}
+def machine():
+    described = {json.dumps(group["machine"]) for group in GROUPS.values()}
     text = "{processor}, {threads} threads; Python {python}, torch {torch}, llvmlite {llvmlite}, JAX {jax}, "
     text += "snnTorch {snntorch}, SpikingJelly {spikingjelly}."
     return "\n".join(text.format(**json.loads(each)) for each in sorted(described))
@@ -117,17 +116,6 @@ def pairs(group, head, describe, scale=1):
         for row in rows(group)
     ]
     return table([*head, *contenders, "Ratio"], body)
-
-
-def second():
-    named = [(network(row), row) for row in SECOND["spiking"]["rows"]]
-    named += [
-        (f"Delta {row['name']}, batch {row['batch']}, {row['sparsity']:.0%} sparse", row)
-        for row in SECOND["delta"]["rows"]
-        if "LSTM" in row["name"]
-    ]
-    body = [[name, *beside_fastest(row)] for name, row in named]
-    return f"{machine(SECOND)}\n\n{table(['Network', 'fewfire', 'Fastest peer', 'Ratio'], body)}"
 
 
 def growth():
@@ -187,7 +175,6 @@ SECTIONS = {
     "ceiling": ceiling,
     "dense": dense,
     "sweeps": sweep_ratios,
-    "second": second,
     "growth": growth,
     "threads": threads,
     "epochs": lambda: pairs("epochs", ["Recipe", "Firing, listed"], lambda row: [row["name"], activity(row)]),

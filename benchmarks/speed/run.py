@@ -2,7 +2,6 @@
 
     pip install ".[benchmarks]" && pip install --no-deps spikingjelly loguru
     python -m benchmarks speed [GROUP...]     # measures these groups again; all by default
-    python -m benchmarks speed --second spiking delta    # on another processor, to compare
     python -m benchmarks speed-report         # rewrites the tables and plots of docs/speed.md
 
 Run it on an otherwise idle machine.
@@ -120,11 +119,10 @@ GROUPS = {
 
 def add_arguments(parser):
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
-    parser.add_argument("--second", action="store_true", help="keep the results as the second processor's")
 
 
 def run(args, output):
-    groups, section = args.groups or GROUPS, "second" if args.second else "groups"
+    groups = args.groups or GROUPS
     if unknown := set(groups) - GROUPS.keys():
         sys.exit(f"no such group: {unknown.pop()}")
     versions = {
@@ -139,5 +137,5 @@ def run(args, output):
         output.data["tables"].append(rows)
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"version": 1, "groups": {}}
         rounded = json.loads(json.dumps(rows), parse_float=lambda text: float(f"{float(text):.4g}"))
-        results.setdefault(section, {})[group] = {"machine": machine() | versions, "rows": rounded}
+        results["groups"][group] = {"machine": machine() | versions, "rows": rounded}
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")

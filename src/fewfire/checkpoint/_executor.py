@@ -194,7 +194,7 @@ class _Machine:
                 self.snapshots.keep(start, saved.take())
             case Unwind(start, stop):
                 graph, saved = self.recorded.pop(start)
-                saved.give(self.snapshots.restore(start))
+                saved.give(self.snapshots.restore(start, copy=False))
                 self._backpropagate(graph, start, stop)
             case Keep(step):
                 self.snapshots.keep(step, self.state)

@@ -93,15 +93,18 @@ class Snapshots:
             if isinstance(place, _Place):
                 place.view(buffer).copy_(leaf.detach())
 
-    def restore(self, step: int) -> Any:
-        """Returns the state, and winds the random generators back to that step."""
+    def restore(self, step: int, copy: bool = True) -> Any:
+        """Returns the state, and winds the random generators back to that step.
+
+        Without `copy`, its tensors are valid only until the snapshot is dropped.
+        """
         self._wait(step)
         layout, buffer = self._layouts[step], self._local[step]
         leaves = [
-            p.view(buffer).to(p.device, copy=True) if isinstance(p, _Place) else p for p in layout.leaves
+            p.view(buffer).to(p.device, copy=copy) if isinstance(p, _Place) else p for p in layout.leaves
         ]
         state, generators = pytree.tree_unflatten(leaves, layout.tree)
-        set_random_state(generators, self._device)
+        set_random_state([state.clone() for state in generators], self._device)
         return state
 
     def drop(self, step: int) -> None:

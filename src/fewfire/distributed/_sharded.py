@@ -11,7 +11,7 @@ from torch import Tensor
 from fewfire import engine, nn
 from fewfire._eager import eager
 from fewfire._torch import own_parameters
-from fewfire.cells.options import ACTIVITY
+from fewfire.cells import ACTIVITY
 from fewfire.distributed import _exchange, _recurrence
 from fewfire.distributed._channel import Group, Peers
 from fewfire.events import Events, from_lists, lists, with_values

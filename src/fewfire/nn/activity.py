@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fewfire._eager import eager
-from fewfire.cells.options import ACTIVITY
+from fewfire.cells import ACTIVITY
 from fewfire.events import Events, lists
 from fewfire.nn.base import Lengths, check_lengths, parts_of
 from fewfire.nn.checkpointed import Checkpointed

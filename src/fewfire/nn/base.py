@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fewfire._torch import has_backward_hooks, pytree
-from fewfire.cells.options import ACTIVITY
+from fewfire.cells import ACTIVITY
 from fewfire.events import Events
 
 State = dict[str, Tensor]

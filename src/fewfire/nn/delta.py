@@ -13,8 +13,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from fewfire import engine
 from fewfire._eager import eager
 from fewfire._torch import has_backward_hooks
-from fewfire.cells.delta import RECURRENCES
-from fewfire.cells.options import ACTIVITY
+from fewfire.cells import ACTIVITY, RECURRENCES
 from fewfire.events import Events, take_rows
 from fewfire.nn import base, delta_state
 from fewfire.nn.base import Lengths, State

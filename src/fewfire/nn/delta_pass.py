@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from fewfire import engine
-from fewfire.cells import delta, options
-from fewfire.cells.protocol import hold
+from fewfire.cells import delta, hold, options
 from fewfire.connections import Matrix, dense_product
 from fewfire.events import Events, split_steps
 
