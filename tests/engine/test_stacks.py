@@ -109,6 +109,17 @@ def test_layers_above_the_loss_get_no_gradient():
     assert [weight.grad is None for weight in model.parameters()] == [False, True, True]
 
 
+def test_a_frozen_layer_may_learn_by_another_rule_before_the_backward_pass():
+    model, x = (
+        nn.Sequential(nn.LIF(9, 30).requires_grad_(False), nn.Readout(30, 2)),
+        torch.rand(20, 2, 9).round(),
+    )
+    y, expected = model(ff.Events.from_dense(x))[0].sum(), model(ff.Events.from_dense(x))[0].sum()
+    gradient = torch.autograd.grad(expected, model[1].input_weight)
+    model[0].input_weight.zero_()
+    torch.testing.assert_close(torch.autograd.grad(y, model[1].input_weight), gradient, rtol=0, atol=0)
+
+
 def test_a_nan_between_layers_reaches_the_gradient_of_its_own_row_alone():
     model, currents = nn.Sequential(nn.LIF(None, 70), nn.Readout(70, 2)), torch.rand(6, 1, 70)
     currents[3, 0, 66] = torch.nan

@@ -100,10 +100,8 @@ class Layer(base.SequenceModule):
         self.reset_parameters()
 
     def _connection(self, role: str) -> Connection:
-        sources = (
-            self.in_features or self.cell.gates * self.out_features if role == "input" else self.out_features
-        )
-        return self._connections.get(role) or _matrix(sources)
+        inputs = self.in_features or self.cell.gates * self.out_features
+        return self._connections.get(role) or _matrix(inputs if role == "input" else self.out_features)
 
     def _synapses(self, role: str) -> engine.Synapses | None:
         if (weight := getattr(self, role + "_weight")) is None:
@@ -121,10 +119,9 @@ class Layer(base.SequenceModule):
             if (synapses := self._synapses(role)) is not None:
                 connection, parameters = synapses
                 connection.initialise(parameters, width)
-                weight = parameters["weight"]  # A shard's matrix has more rows than the shard has units.
-                self._draw_weight(
-                    role, weight, connection.fan_in(width) if role in self._connections else len(weight)
-                )
+                # A shard's matrix has more rows than the shard has units, so it is asked itself.
+                fan_in = connection.fan_in(width) if role in self._connections else len(parameters["weight"])
+                self._draw_weight(role, parameters["weight"], fan_in)
         if self.bias is not None:
             self.bias.zero_()
 

@@ -56,7 +56,7 @@ def repeated(name: Name) -> Name:
 
 
 def _block_rows(layers: tuple[Layer, ...]) -> int:
-    sources = max(each.sources if each else 0 for layer in layers for each in (layer.input, layer.recurrent))
+    sources = max(layer.sources for layer in layers)
     rows = max(int(_ROWS_A_SOURCE * sources), _BLOCK_FLOATS // max(layer.width for layer in layers))
     return min(max(rows, BLOCK_ROWS[0]), BLOCK_ROWS[1])
 

@@ -33,7 +33,7 @@ class Settings(NamedTuple):
 
     def check(self, space: Workspace, tensors: Mapping[Name, Tensor]) -> None:
         if space.reported(names.DAMAGED):
-            if (connection := self.stack.layers[0].input) is None:
+            if (connection := self.stack.layers[0].input) is None or names.OFFSETS not in tensors:
                 raise RuntimeError("a layer's events changed between its forward and its backward pass")
             raise given.damage(tensors[names.OFFSETS], tensors[names.INDICES], connection.sources)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewfire.connections import Connection
 from fewfire.engine.cpu.passes import cap, dropout, given, staging
 from fewfire.engine.cpu.passes import stack as names
 from fewfire.engine.cpu.passes.cell import Carried, cell_call
@@ -26,8 +27,10 @@ COLLECTED, STAGED_ROWS = "collected", "staged rows"
 # second number.
 BLOCK_ROWS = 512, 128
 _BLOCK_FLOATS = 1 << 20
-_PIPELINE_BLOCKS = 6  # More fill a pipeline sooner, and each costs a handover between workers.
-_CACHE_FLOATS = 80_000  # Recurrent weights beyond this leave the cache, unless a group's samples go together.
+# More blocks fill a pipeline sooner, but each costs a handover between workers, which takes a few steps'
+# time.
+_PIPELINE_BLOCKS, _LEAST_STEPS = 6, 32
+_CACHE_FLOATS = 80_000  # More weights than this leave the cache, so many samples should use them together.
 _ASSUMED_SHARE = 1 / 16  # Of a layer's units that are not zero, which is not known before the pass.
 
 
@@ -50,25 +53,13 @@ class _Builder:
         self.stack, self.memory = stack, Memory(stack.present)
         self.zeroed: list[Name] = []
         self.staging: staging.Staging | None = None
-        self.widest = max(layer.width for layer in stack.layers)
         # What each layer is given; the last number is what the last one emits.
-        self.entries = [
-            stack.entries,
-            *(int(_ASSUMED_SHARE * stack.rows * layer.units) for layer in stack.layers),
-        ]
-        cost = sum(
-            (CELL_COST * stack.rows + self.entries[k]) * layer.width for k, layer in enumerate(stack.layers)
-        )
-        connections = [(each, x.width) for x in stack.layers for each in (x.input, x.recurrent) if each]
-        sizes = [each.sources * each.fan_out(width) for each, width in connections]
+        self.entries = [stack.entries, *(int(_ASSUMED_SHARE * stack.rows * x.units) for x in stack.layers)]
+        cost = sum((CELL_COST * stack.rows + self.entries[k]) * x.width for k, x in enumerate(stack.layers))
         # Where it costs nothing, smaller groups let a faster core take more of them.
-        self.chain = Chain.of(stack.batch, cost, 1 if max(sizes, default=0) > _CACHE_FLOATS else 2)
-        rows = max(BLOCK_ROWS[0], *(each.sources for each, _ in connections), 0)
-        rows = min(rows, max(_BLOCK_FLOATS // self.widest, BLOCK_ROWS[1]))
-        steps = -(-rows // max(self.chain.samples, 1))
-        if self.chain.is_pipeline:
-            steps = min(steps, max(stack.steps // _PIPELINE_BLOCKS, 32))
-        self.span = span_of(stack, self.memory, steps, backwards=False)
+        streams = any(_outgrows_cache(each, x) for x in stack.layers for each in (x.input, x.recurrent))
+        self.chain = Chain.of(stack.batch, cost, groups_a_worker=1 if streams else 2)
+        self.span = span_of(stack, self.memory, _block_steps(stack, self.chain), backwards=False)
         self.tasks = Tasks(self.memory, self.span, self.chain.workers)
         self.slots, self.rounds = self.chain.slots(self.span), launch_rounds(stack, self.span)
         self.block_rows = self.span.block_steps * self.chain.samples
@@ -79,12 +70,9 @@ class _Builder:
         if stack.differentiable:
             memory.result(names.TAPE, (tape_bytes,), torch.uint8)
         if stack.layers[0].input is not None:
-            nonzeros = memory.lists(
-                self.slots, self.block_rows + self.chain.samples, stack.input_room(self.block_rows)
-            )
-            works.append(
-                Work(given.read_nonzeros, given_input(stack, memory, Symbol(names.VALUES), nonzeros))
-            )
+            nonzeros = self._lists(stack.input_room(self.block_rows))
+            source = given_input(stack, memory, Symbol(names.VALUES), nonzeros)
+            works.append(Work(given.read_nonzeros, source))
         for k, (layer, record) in enumerate(zip(stack.layers, layer_records, strict=True)):
             if layer.input is None:
                 data = memory.operand(names.CURRENTS, (stack.steps, stack.batch, layer.width))
@@ -95,13 +83,15 @@ class _Builder:
             works.append(self._time_loop(k, currents, record))
             nonzeros = works[-1].job.nonzeros
             if layer.drops:
-                works.append(
-                    Work(dropout.drop, dropout.Drop(dropout.draws_of(memory, k, stack.batch), nonzeros, True))
-                )
+                draws = dropout.draws_of(memory, k, stack.batch)
+                works.append(Work(dropout.drop, dropout.Drop(draws, nonzeros, removes_zeros=True)))
         self.chain.schedule(self.tasks, works)
         return ForwardLayout(
             memory, self.span, self.rounds, self.tasks.finish(), self._collect(), self.zeroed
         )
+
+    def _lists(self, entries: int) -> Lists:
+        return self.memory.lists(self.slots, self.block_rows + self.chain.samples, entries)
 
     def _currents(self, layer: Layer) -> Rows:
         shape = self.slots, self.span.block_steps, self.chain.samples
@@ -121,15 +111,16 @@ class _Builder:
         for which in range(program.outputs):
             output = memory.result((k, "output", which), (stack.steps, stack.batch, units))
             streams[Slot("output", which)] = output, 4 * units
-            self.zeroed += [output.name] * bool(self.span.lengths)
+            if self.span.lengths:
+                self.zeroed.append(output.name)
 
         parts: dict[str, Any] = {"listed": memory.report((k, "listed"))} if program.emits else {}
         after = []
         if layer.recurrent is not None or not is_last:
-            lists = self.block_rows + samples
-            parts["nonzeros"] = memory.lists(self.slots, lists, lists * units)
+            parts["nonzeros"] = self._lists((self.block_rows + samples) * units)
         if layer.recurrent is not None:
-            fed_back = memory.rows(self.slots, 1, samples if _goes_together(layer) else 1, layer.width)
+            together = samples if _outgrows_cache(layer.recurrent, layer) else 1
+            fed_back = memory.rows(self.slots, 1, together, layer.width)
             link = stack.link(k, "recurrent", self.entries[k + 1])
             recurrence = PRODUCTS[type(layer.recurrent)].currents(
                 self.tasks, link, parts["nonzeros"], fed_back
@@ -147,11 +138,7 @@ class _Builder:
         cell = cell_call(stack, k, memory, record, program.forward, streams, carried)
         stride = padded(units + 16 + bit_bytes(units) // 4)
         spare = memory.scratch(self.chain.workers * stride)
-        return Work(
-            forward_steps,
-            ForwardSteps(cell, currents, record, spare, stride, **parts),
-            after,
-        )
+        return Work(forward_steps, ForwardSteps(cell, currents, record, spare, stride, **parts), after)
 
     def _carried(self, k: int, kind: str, which: Name, unwanted: bool) -> Carried:
         memory, (batch, units) = self.memory, (self.stack.batch, self.stack.layers[k].units)
@@ -184,8 +171,17 @@ class _Builder:
         return tasks.finish()
 
 
-def _goes_together(layer: Layer) -> bool:
-    return layer.recurrent is not None and layer.units * layer.recurrent.fan_out(layer.width) > _CACHE_FLOATS
+def _outgrows_cache(connection: Connection | None, layer: Layer) -> bool:
+    return connection is not None and connection.sources * connection.fan_out(layer.width) > _CACHE_FLOATS
+
+
+def _block_steps(stack: Stack, chain: Chain) -> int:
+    most_rows = max(_BLOCK_FLOATS // max(layer.width for layer in stack.layers), BLOCK_ROWS[1])
+    steps = -(
+        -min(max(BLOCK_ROWS[0], *(layer.sources for layer in stack.layers)), most_rows)
+        // max(chain.samples, 1)
+    )
+    return min(steps, max(stack.steps // _PIPELINE_BLOCKS, _LEAST_STEPS)) if chain.is_pipeline else steps
 
 
 def given_input(stack: Stack, memory: Memory, values: Any, lists: Lists) -> given.Given:

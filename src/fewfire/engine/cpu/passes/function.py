@@ -21,8 +21,6 @@ from fewfire.engine.cpu.runtime.memory import Name
 from fewfire.engine.incoming import plain_gradients
 from fewfire.events import Events, from_lists, lists
 
-_NOT_SAVED = {"state", "shared state", names.CURRENTS}  # The cell has written down what it needs of these.
-
 
 def run(calls: Sequence[Call]) -> list[Result]:
     settings, tensors = describe(calls)
@@ -104,19 +102,27 @@ def _tensors_of(k: int, call: Call, params: list[Tensor]) -> dict[Name, Tensor]:
     return tensors
 
 
+def _is_needed_again(name: Name, frozen: int) -> bool:
+    """The record holds what a cell needs of its state and currents, and all that frozen layers sent."""
+    if isinstance(name, tuple):
+        layer, kind, which = name
+        return (layer >= frozen and kind not in ("state", "shared state")) or which == "dropout"
+    return name == names.LENGTHS or (name != names.CURRENTS and not frozen)
+
+
 class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: Settings, returned: list[Name], *operands: Tensor) -> tuple[Tensor, ...]:
         """Leaves the names of its results in `returned`."""
-        stack = settings.stack
+        stack, frozen = settings.stack, settings.stack.frozen
         tensors = dict(zip(stack.present, operands, strict=True))
         results, ctx.listed = forward(forward_layout(stack), settings, tensors)
-        saved = {name: tensor for name, tensor in tensors.items() if names.kind_of(name) not in _NOT_SAVED}
+        saved = {name: tensor for name, tensor in tensors.items() if _is_needed_again(name, frozen)}
         if names.TAPE in results:
             saved[names.TAPE] = results.pop(names.TAPE)
         if names.OUT_OFFSETS in results:
             saved[names.OUT_OFFSETS] = results[names.OUT_OFFSETS]
-        if frozen := stack.frozen:
+        if frozen:
             ctx.mark_non_differentiable(*[x for name, x in results.items() if stack.layer_of(name) < frozen])
         returned += results
         ctx.settings, ctx.returned, ctx.saved_names = settings, returned, list(saved)

@@ -74,30 +74,29 @@ def read_listed(job: Given, turn: Turn) -> None:
     _read(job, turn, False)
 
 
-def read_gradients(job: Given, turn: Turn) -> None:
-    """Gives the lists of the last layer the gradients of the events that it returned."""
+def _move_gradients(job: Given, turn: Turn, inwards: bool) -> None:
     _, values = entries_of(job.lists, turn)
     for step in range(turn.start, turn.stop):
         for sample in range(turn.first, turn.last):
             begin, end = checked_row(job, turn, step, sample, 0)
             bounds = bounds_of(job.lists, turn, step, sample)
+            own, theirs = values + bounds[0], job.values + begin
             if end - begin == bounds[1] - bounds[0]:
-                copy_words(values + bounds[0], job.values + begin, end - begin)
-            else:
+                copy_words(own if inwards else theirs, theirs if inwards else own, end - begin)
+            elif inwards:
                 job.damaged[0] = 1
+            else:  # Entries past a sample's length were not read.
+                clear(theirs, end - begin)
+
+
+def read_gradients(job: Given, turn: Turn) -> None:
+    """Gives the lists of the last layer the gradients of the events that it returned."""
+    _move_gradients(job, turn, True)
 
 
 def write_gradients(job: Given, turn: Turn) -> None:
-    """Returns those of the input's values. Entries past a sample's length were not read, and get zero."""
-    _, values = entries_of(job.lists, turn)
-    for step in range(turn.start, turn.stop):
-        for sample in range(turn.first, turn.last):
-            begin, end = checked_row(job, turn, step, sample, 0)
-            bounds = bounds_of(job.lists, turn, step, sample)
-            if end - begin == bounds[1] - bounds[0]:
-                copy_words(job.values + begin, values + bounds[0], end - begin)
-            else:
-                clear(job.values + begin, end - begin)
+    """Returns those of the input's values."""
+    _move_gradients(job, turn, False)
 
 
 def damage(offsets: Tensor, indices: Tensor, units: int) -> Exception:

@@ -40,16 +40,8 @@ def records(stack: Stack) -> tuple[list[Record], int]:
         values = 4 * round_up(units, 16) if program.emits and is_read and not program.spikes else 0
         saved, bits = round_up(cell_code.saved_layout(program, units)[1], 8), bit_bytes(units) * program.emits
         row, start = round_up(values + saved + bits, 64 if values or program.saved else 8), Symbol(TAPE, size)
-        found.append(
-            Record(
-                units,
-                not program.spikes,
-                bits and start + values + saved,
-                values and start,
-                start + values,
-                row,
-            )
-        )
+        places = bits and start + values + saved, values and start, start + values
+        found.append(Record(units, not program.spikes, *places, row))
         size += round_up(stack.rows * row, 64)
     return found, size
 

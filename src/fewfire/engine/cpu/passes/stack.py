@@ -32,6 +32,11 @@ class Layer(NamedTuple):
     def width(self) -> int:
         return self.program.gates * self.units
 
+    @property
+    def sources(self) -> int:
+        """Of its wider connection."""
+        return max(each.sources if each else 0 for each in (self.input, self.recurrent))
+
 
 class Stack(NamedTuple):
     """Layers of which each reads the events of the one before."""
@@ -71,10 +76,6 @@ class Stack(NamedTuple):
         """The most entries that so many rows of the input can hold."""
         assert self.layers[0].input is not None
         return min(rows * self.layers[0].input.sources, 2 * self.entries)
-
-
-def kind_of(name: Name) -> Name:
-    return name[1] if isinstance(name, tuple) else name
 
 
 def rounded(entries: int, most: int) -> int:
