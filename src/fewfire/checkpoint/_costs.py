@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 _HEADROOM = 1.25  # On the measured length of the lists, which varies along a sequence.
 _REUSE = 1.25  # An allocator hands the buffers of one chunk to the next, and rounds them up so that they fit.
-_SHARES_BUFFERS = 0.5  # It does not hand a buffer to a request for less than this share of it.
+_SHARES_BUFFERS = 0.6  # It may not hand a buffer to a request for less than this share of it.
 _STORED_ENTRY = 8  # An index and a value.
 _FULL_STEPS = 4  # A short span varies more, so allow it this many steps with every unit listed.
 

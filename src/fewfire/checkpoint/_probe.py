@@ -104,7 +104,8 @@ class _Tally:
         saved = [t for t in self.held.values() if t.untyped_storage().data_ptr() not in skipped]
         self.saved = sum(t.nbytes for t in saved)
         # A backward operator holds the gradients of its output and of its input, beside what was saved.
-        largest = max([self.passing, *(t.nbytes for t in saved if t.is_floating_point())])
+        records = {(torch.uint8, each.record) for each in self.footprints}
+        largest = max([self.passing, *(t.nbytes for t in saved if (t.dtype, t.nbytes) not in records)])
         self.bytes = self.saved + 2 * (self.outputs + largest) + self.nodes * _NODE_BYTES
         self.held, self.elsewhere = {}, []
 

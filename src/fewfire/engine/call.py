@@ -93,13 +93,14 @@ class Result(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """The bytes that some calls keep, beside the dense tensors that they return or save for autograd."""
+    """The bytes that some calls keep, beside the floats that they return or save for autograd."""
 
     entry: float  # For each entry of the events that they return, while those live.
     passing_entry: float  # More for each, while the calls run forward or backward. So is the rest.
     weights: float = 0  # Copies of the weights and of their gradients.
     block_step: float = 0  # Scratch for each step, up to so many:
     block_steps: float = 0
+    record: int = 0  # The one tensor of bytes that they save, if any. Unlike others, it gets no gradient.
 
 
 def running(lengths: Tensor, steps: int) -> Tensor:

@@ -7,6 +7,7 @@ from fewfire.engine.call import Call, Footprint
 from fewfire.engine.cpu.passes.backward_layout import backward_layout
 from fewfire.engine.cpu.passes.forward_layout import forward_layout
 from fewfire.engine.cpu.passes.function import describe
+from fewfire.engine.cpu.passes.record import records
 from fewfire.engine.cpu.passes.stack import rounded
 from fewfire.engine.cpu.runtime import pool
 
@@ -16,7 +17,7 @@ _TOUCHED = 0.25  # The share of the room for the longest possible lists that is 
 
 def footprint(calls: Sequence[Call]) -> Footprint:
     settings, tensors = describe(calls)
-    stack = settings.stack
+    stack, record = settings.stack, records(settings.stack)[1]
     stack = stack._replace(steps=_LONG, entries=stack.entries * _LONG // max(stack.steps, 1))
     passes = [forward_layout(stack)[:2]]
     if stack.differentiable:
@@ -34,4 +35,4 @@ def footprint(calls: Sequence[Call]) -> Footprint:
         if (block := sizes["rows"] + _TOUCHED * sizes["lists"]) > rows:
             rows, block_steps = block, span.block_steps
     # An entry is an index and a value. It is staged before it is returned, and has a gradient later.
-    return Footprint(8 * pool.SLACK, 8 + 4 * pool.SLACK, weights, rows / block_steps, block_steps)
+    return Footprint(8 * pool.SLACK, 8 + 4 * pool.SLACK, weights, rows / block_steps, block_steps, record)
