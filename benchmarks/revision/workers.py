@@ -12,7 +12,7 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
+import zipfile
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks import ROOT
@@ -28,12 +28,14 @@ def unpack(revision, folder):
         shutil.copytree(ROOT / "src", source, ignore=without_bytecode)
     else:
         archive = subprocess.run(
-            ["git", "archive", "--end-of-options", revision, "src"], cwd=ROOT, capture_output=True
+            ["git", "archive", "--format=zip", "--end-of-options", revision, "src"],
+            cwd=ROOT,
+            capture_output=True,
         )
         if archive.returncode:
             sys.exit(f"git cannot unpack {revision}: {archive.stderr.decode().strip()}")
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-            files.extractall(folder, filter="data")
+        with zipfile.ZipFile(io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder)
         # Both sides get today's workloads and clock. These use only the public API.
         bench = "fewfire/bench"
         shutil.copytree(ROOT / "src" / bench, source / bench, ignore=without_bytecode, dirs_exist_ok=True)

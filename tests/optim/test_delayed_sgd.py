@@ -113,7 +113,8 @@ def test_a_saved_or_copied_optimiser_carries_on():
 
 
 @pytest.fixture(params=[1, 3], ids=["fused", "by torch"])
-def threads(request):
+def threads(request, monkeypatch):
+    monkeypatch.setattr("fewfire.optim._delayed._LEAST_TO_FUSE", 0)
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)
     yield

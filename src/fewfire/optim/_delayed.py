@@ -15,6 +15,7 @@ from fewfire import _torch
 _PREDICTIONS = {None: None, "velocity": "velocity", "weights": "change"}
 # The fused pass moves half the bytes that torch's operators do, but runs on one thread where they use all.
 _MOST_THREADS_TO_FUSE = 2
+_LEAST_TO_FUSE = 1 << 14  # Fewer weights stay in cache from one operator to the next, and need no compiler.
 
 
 class DelayedSGD(torch.optim.Optimizer):
@@ -117,14 +118,14 @@ def _update(param: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[s
     velocity, change = state["velocity"], state["change"] if followed == "change" else None
 
     if followed and _can_fuse(param, grad, velocity, state[followed]):
-        from fewfire.optim._kernel import update_and_predict
+        from fewfire.engine import run_on_arrays
+        from fewfire.optim._kernel import Update, update_and_predict
 
-        ahead = torch.empty_like(param)
-        arrays = [
-            x if x is None else x.detach().numpy().ravel() for x in (param, grad, velocity, change, ahead)
-        ]
-        factors = np.array([weight_decay, m, -lr * a, -lr * b, reach], ahead.numpy().dtype)
-        update_and_predict(*arrays, factors)
+        ahead, factors = torch.empty_like(param), np.array([weight_decay, m, -lr * a, -lr * b, reach])
+        w, g, v, f = (x.detach().numpy() for x in (param, grad, velocity, state[followed]))
+        run_on_arrays(
+            update_and_predict, Update(w.size, w, g, v, f, change is not None, ahead.numpy(), factors)
+        )
         torch.autograd.graph.increment_version(param)
         return ahead
 
@@ -146,7 +147,8 @@ def _can_fuse(param: Tensor, *others: Tensor) -> bool:
     return (
         torch.get_num_threads() <= _MOST_THREADS_TO_FUSE
         and type(param) in (Tensor, torch.nn.Parameter)
-        and param.dtype in (torch.float32, torch.float64)
+        and param.dtype == torch.float32
+        and param.numel() >= _LEAST_TO_FUSE
         and all(
             x.is_cpu and x.is_contiguous() and (x.shape, x.dtype) == (param.shape, param.dtype)
             for x in (param, *others)

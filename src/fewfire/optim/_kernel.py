@@ -1,29 +1,36 @@
-"""`DelayedSGD`'s update and prediction in one pass over memory. Imported on first use, as it loads Numba."""
+"""`DelayedSGD`'s update and prediction in one pass over memory. Imported on first use, as it loads LLVM."""
 
-import numpy as np
+from typing import NamedTuple
 
-from fewfire._numba_cache import compiled
+from fewfire.engine import Floats, lanes, load, store
 
 
-@compiled
-def update_and_predict(
-    weights: np.ndarray,
-    grad: np.ndarray,
-    velocity: np.ndarray,
-    change: np.ndarray | None,
-    ahead: np.ndarray,
-    factors: np.ndarray,
-) -> None:
-    """The prediction `ahead` follows the weights' `change`, or their velocity if that is None.
+class Update(NamedTuple):
+    size: int
+    weights: Floats
+    grad: Floats
+    velocity: Floats
+    followed: Floats  # What the prediction follows: the velocity, or the weights' change, which is then kept.
+    follows_change: int
+    ahead: Floats  # The prediction.
+    factors: Floats
 
-    `factors` has the weights' type, so that the arithmetic stays in that type.
-    """
-    weight_decay, momentum, of_velocity, of_grad, reach = factors
-    for i in range(len(weights)):
-        g = grad[i] + weight_decay * weights[i]
-        direction = velocity[i] = momentum * velocity[i] + g
-        step = of_velocity * direction + of_grad * g
-        if change is not None:
-            direction = change[i] = step
-        moved = weights[i] = weights[i] + step
-        ahead[i] = moved + reach * direction
+
+def update_and_predict(job: Update) -> None:
+    whole = job.size & -lanes()
+    for at in range(0, whole, lanes()):
+        _update_vector(job, at, None)
+    _update_vector(job, whole, job.size - whole)
+
+
+def _update_vector(job: Update, at: int, count: int | None) -> None:
+    weight_decay, momentum, reach = job.factors[0], job.factors[1], job.factors[4]
+    weights = load(job.weights + at, lanes(), count)
+    grad = load(job.grad + at, lanes(), count) + weight_decay * weights
+    velocity = momentum * load(job.velocity + at, lanes(), count) + grad
+    change = job.factors[2] * velocity + job.factors[3] * grad
+    store(job.velocity + at, velocity, count)
+    if job.follows_change:
+        store(job.followed + at, change, count)
+    store(job.weights + at, weights + change, count)
+    store(job.ahead + at, weights + change + reach * (change if job.follows_change else velocity), count)
