@@ -9,6 +9,7 @@ import fewfire as ff
 from benchmarks.speed.peers import run_snntorch, to_snntorch
 from fewfire.bench.comparison import activity
 from fewfire.bench.timing import measure
+from fewfire.training.loop.optimizer import Optimizer
 from fewfire.training.loop.trainer import Trainer, run_epoch
 
 
@@ -34,8 +35,8 @@ class InSnnTorch(Still):
         super().__init__(recipe, model)
         self.layers = [to_snntorch(layer, "boxcar") for layer in model[:-1]]
         self.network = self.forward
-        if own := [parameter for layer in self.layers for parameter in layer.parameters()]:
-            self.optimizer.add_param_group({"params": own})
+        own = [parameter for layer in self.layers for parameter in layer.parameters()]
+        self.optimizer = Optimizer([*model.parameters(), *own], recipe.train)
 
     def forward(self, x, lengths):
         h, readout = x.to_dense(), self.model[-1]

@@ -177,7 +177,6 @@ SECTIONS = {
     "sweeps": sweep_ratios,
     "growth": growth,
     "threads": threads,
-    "epochs": lambda: pairs("epochs", ["Recipe", "Firing, listed"], lambda row: [row["name"], activity(row)]),
     "delta": lambda: pairs(
         "delta",
         ["Layer", "Steps, batch", "Sparsity"],
