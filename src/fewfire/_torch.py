@@ -84,14 +84,10 @@ def has_backward_hooks(module: Module) -> bool:
 
 def is_hooked(module: Module) -> bool:
     """Whether calling the module does anything but run the `forward` of its class."""
-    shared = torch.nn.modules.module
-    return bool(
+    return (
         has_forward_hooks(module)
         or has_backward_hooks(module)
-        or shared._global_forward_hooks
-        or shared._global_forward_pre_hooks
-        or shared._global_backward_hooks
-        or shared._global_backward_pre_hooks
+        or has_global_hooks(backward=True)
         or type(module).__call__ is not Module.__call__
         or "forward" in vars(module)
     )

@@ -22,9 +22,8 @@ _SAME_TIME = 1.01  # Within this of the fastest, less memory wins.
 _SAME_TIME_UNBUDGETED = 1.03  # With no budget to stop at, memory is worth more.
 _BOOKKEEPING = 400  # Bytes of Python objects for each snapshot, wherever it is.
 _TAPE_BOOKKEEPING = 20_000  # More for each recorded chunk: its hooks, and the places of its tensors.
-_PACKED_BYTES_A_SECOND = (
-    7e8  # A tape is copied, summed for its check and copied again, by the cores that compute.
-)
+# A tape is copied and summed for its check by the cores that compute.
+_PACKED_BYTES_A_SECOND = 7e8
 
 
 @dataclass(frozen=True)

@@ -72,12 +72,6 @@ def load_bits(code: Code, bits: Pointer, unit: Any) -> Any:
     return code.integer(ir_tools.load(code.builder, address, ir.IntType(code.lanes)))
 
 
-@intrinsic
-def store_bits(code: Code, bits: Pointer, unit: Any, value: Any) -> None:
-    address = code.advance(bits, code.builder.lshr(unit, unit.type(3))).address
-    ir_tools.store(code.builder, address, code.convert(value, ir.IntType(code.lanes)))
-
-
 def _mask(code: Code, bits: Any) -> Any:
     return code.builder.bitcast(code.convert(bits, ir.IntType(code.lanes)), ir.VectorType(BIT, code.lanes))
 
