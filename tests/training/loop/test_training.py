@@ -12,7 +12,7 @@ from fewfire.training import load_run, train
 from fewfire.training.loop import fit
 from fewfire.training.loop.optimizer import Optimizer, flatten_state, learning_rate, parameter_groups
 from fewfire.training.loop.trainer import Trainer, _prefetched, run_epoch
-from fewfire.training.recipes.settings import CELLS
+from fewfire.training.recipes.model_settings import CELLS
 from tests.training import toy
 
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import fewfire as ff
 from fewfire.training import RECIPES, Recipe, build_model
-from fewfire.training.recipes.settings import CELLS, ModelSettings, TrainSettings
+from fewfire.training.recipes.model_settings import CELLS, ModelSettings
+from fewfire.training.recipes.settings import TrainSettings
 from fewfire.training.recipes.toml import assignment
 from tests.training import toy
 

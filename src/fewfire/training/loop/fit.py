@@ -18,9 +18,9 @@ from fewfire.training.loop import health
 from fewfire.training.loop.saving import Saver, copied
 from fewfire.training.loop.trainer import Log, Trainer, run_epoch
 from fewfire.training.recipes.capacity import check_fits, explaining_memory
+from fewfire.training.recipes.model_settings import SPIKING
 from fewfire.training.recipes.models import build_model, device_of, to_device, widths_of
 from fewfire.training.recipes.recipe import Recipe
-from fewfire.training.recipes.settings import SPIKING
 from fewfire.training.report import results
 from fewfire.training.runs import folders, storage
 from fewfire.training.runs.progress import Progress, fingerprint

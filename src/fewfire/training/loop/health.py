@@ -10,9 +10,9 @@ from torch import Tensor
 from fewfire import nn, profile
 from fewfire._torch import pytree
 from fewfire.data import Batch
+from fewfire.training.recipes.model_settings import SPIKING
 from fewfire.training.recipes.models import label
 from fewfire.training.recipes.recipe import Recipe
-from fewfire.training.recipes.settings import SPIKING
 
 SILENT = 1e-4  # Below this rate, hardly a neuron is near enough to its threshold to get a gradient.
 SATURATED = 0.5  # Above it, sparse products save nothing.

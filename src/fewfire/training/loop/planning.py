@@ -10,9 +10,9 @@ from fewfire import checkpoint, data, nn
 from fewfire.checkpoint import forecasting
 from fewfire.events import Events
 from fewfire.training.loop.fit import calibrate, initial_model
+from fewfire.training.recipes.model_settings import SPIKING
 from fewfire.training.recipes.models import build_model, count_weights, device_of
 from fewfire.training.recipes.recipe import Recipe
-from fewfire.training.recipes.settings import SPIKING
 from fewfire.training.runs.run import running
 
 ASSUMED_ACTIVITY = 0.05

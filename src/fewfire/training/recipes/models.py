@@ -11,8 +11,8 @@ from fewfire import nn, surrogate
 from fewfire._schema import meanings
 from fewfire.data import Batch
 from fewfire.events import Events
+from fewfire.training.recipes.model_settings import DELTA, FIRING, SPIKING, ModelSettings
 from fewfire.training.recipes.recipe import Recipe
-from fewfire.training.recipes.settings import DELTA, FIRING, SPIKING, ModelSettings
 
 MAX_WEIGHTS = 2**32
 MAX_CLASSES = 2000  # The confusion matrix grows with the square.

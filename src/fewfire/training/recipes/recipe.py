@@ -15,7 +15,8 @@ from fewfire._atomic import write_atomically
 from fewfire._schema import meanings, suggest
 from fewfire.data import MAX_STEPS, Settings
 from fewfire.training.recipes import toml
-from fewfire.training.recipes.settings import DELTA, ModelSettings, ParallelSettings, TrainSettings
+from fewfire.training.recipes.model_settings import DELTA, ModelSettings
+from fewfire.training.recipes.settings import ParallelSettings, TrainSettings
 
 PathLike = str | os.PathLike[str]
 VERSION = 1
