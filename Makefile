@@ -2,6 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# The tools are installed without bytecode, as most of their modules are never imported. Python must then keep
+# what it compiles, or each of the tests' many processes would compile torch from its source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: $(VENV)/.product
