@@ -10,7 +10,16 @@ import fewfire as ff
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SELF_CONTAINED = {"README", "tour", "custom-cells", "delta", "profiling", "developing"}
+SELF_CONTAINED = {
+    "README",
+    "tour",
+    "custom-cells",
+    "delta",
+    "profiling",
+    "developing",
+    "convolutions",
+    "delays",
+}
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if p.stem in SELF_CONTAINED], ids=lambda page: page.stem)
@@ -34,7 +43,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-@pytest.mark.parametrize("package", ["nn", "cells", "surrogate", *ff._LAZY])
+@pytest.mark.parametrize("package", ["nn", "cells", "connections", "surrogate", *ff._LAZY])
 def test_the_reference_lists_exactly_the_public_names(package):
     rows = re.findall(rf"^\| `ff\.{package}` \| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
     listed = re.findall(r"`(\w+)`", " ".join(rows))

@@ -5,13 +5,13 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fewfire import cells, nn, surrogate
+    from fewfire import cells, connections, nn, surrogate
     from fewfire.engine import FallbackWarning, backend
     from fewfire.events import Events
     from fewfire.nn import profile
 
 __version__ = "0.1.0"
-__all__ = ["Events", "FallbackWarning", "backend", "cells", "nn", "profile", "surrogate"]
+__all__ = ["Events", "FallbackWarning", "backend", "cells", "connections", "nn", "profile", "surrogate"]
 
 # Everything is imported on first use, so that `fewfire --help` does not wait for torch.
 _HOMES = {"Events": "events", "FallbackWarning": "engine", "backend": "engine", "profile": "nn"}

@@ -14,23 +14,33 @@ def bias_name(gate: int) -> str:
     return f"_bias{gate}"
 
 
+def gain_name(gate: int) -> str:
+    return f"_gain{gate}"
+
+
 @functools.lru_cache(maxsize=256)
-def extend(cell: Cell, *, bias: bool = False, activity: bool = False, traces: bool = False) -> Cell:
-    """Adds a bias to each gate's input, a running sum of |what is emitted|, or the state as outputs."""
-    if not (bias or activity or traces):
+def extend(
+    cell: Cell, *, gain: bool = False, bias: bool = False, activity: bool = False, traces: bool = False
+) -> Cell:
+    """Adds a gain or a bias to each gate's input, a sum of |what is emitted|, or the state as outputs."""
+    if not (gain or bias or activity or traces):
         return cell
     state = (*cell.state, ACTIVITY) if activity else cell.state
-    return Cell(_Extended(cell, bias, activity, traces), state, cell.gates)
+    return Cell(_Extended(cell, gain, bias, activity, traces), state, cell.gates)
 
 
 @dataclass(frozen=True)
 class _Extended:
     cell: Cell
+    gain: bool
     bias: bool
     activity: bool
     traces: bool
 
     def __call__(self, state: SimpleNamespace, currents: Currents, constants: Any) -> Step:
+        if self.gain:
+            scaled = [x * getattr(constants, gain_name(gate)) for gate, x in enumerate(currents.input)]
+            currents = currents._replace(input=tuple(scaled))
         if self.bias:
             biased = [x + getattr(constants, bias_name(gate)) for gate, x in enumerate(currents.input)]
             currents = currents._replace(input=tuple(biased))

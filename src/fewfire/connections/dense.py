@@ -17,9 +17,14 @@ def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
             return dense_product(x, weight, bias)
     rows = x.flatten(0, -2)
     product = rows @ weight if bias is None else torch.addmm(bias, rows, weight)
-    if product.grad_fn is not None:
-        product.grad_fn.register_prehook(functools.partial(_without_autocast, device))
-    return product.view(*x.shape[:-1], weight.shape[1])
+    return at_full_precision(product).view(*x.shape[:-1], weight.shape[1])
+
+
+def at_full_precision(product: Tensor) -> Tensor:
+    """Keeps autocast from the gradient of the operator that has just made this tensor."""
+    if product.grad_fn is not None and torch.amp.is_autocast_available(product.device.type):
+        product.grad_fn.register_prehook(functools.partial(_without_autocast, product.device.type))
+    return product
 
 
 def _without_autocast(device: str, _: Any) -> None:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fewfire.events import Events
 
-Shapes = dict[str, tuple[int, ...]]
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]
 Tensors = Mapping[str, Tensor]
 
 
@@ -23,9 +24,25 @@ class Connection(abc.ABC):
 
     sources: int
 
+    @property
+    def in_shape(self) -> Shape:
+        return (self.sources,)
+
+    def out_shape(self, channels: int) -> Shape:
+        """Of the units of a layer of this size. The units of a channel share a bias, a norm and constants."""
+        return (channels,)
+
+    def recurrence(self, channels: int) -> "Connection | None":
+        """What `recurrent=True` means for a layer with this input. None is a matrix."""
+        return None
+
     @abc.abstractmethod
     def parameters(self, width: int) -> Shapes:
         """The shape of each parameter. One is named "weight", and the currents are proportional to it."""
+
+    def buffers(self) -> dict[str, float]:
+        """Numbers that are saved and never trained, with their first values. They join the parameters."""
+        return {}
 
     def state(self, width: int) -> Shapes:
         """The shape, for one sample, of all that it remembers between steps. It starts as zeros."""
@@ -41,7 +58,7 @@ class Connection(abc.ABC):
         """
 
     @abc.abstractmethod
-    def fan_out(self, width: int) -> int:
+    def fan_out(self, width: int) -> float:
         """The operations that one active source costs."""
 
     def fan_in(self, width: int) -> float:
@@ -50,9 +67,16 @@ class Connection(abc.ABC):
 
     def initialise(self, parameters: Tensors, width: int) -> None:
         """Sets the parameters other than the weight, which the layer draws to suit its cell."""
-        for name in parameters.keys() - {"weight"}:
+        for name in self.parameters(width).keys() - {"weight"}:
             parameters[name].zero_()
+
+    def constrain(self, parameters: Tensors) -> None:  # noqa: B027
+        """Before each call in training, puts back what an update took out of range. No current may change."""
 
     def balance(self, weight: Tensor, scale: Tensor | float) -> None:
         """Adjusts a weight that has just been drawn, to give currents of a `scale`: one, or one for each."""
         weight.mul_(torch.as_tensor(scale).mean())
+
+    def scaled(self, weight: Tensor, scale: Tensor) -> Tensor:
+        """The weight that makes each channel's currents so many times larger."""
+        return weight * scale.repeat_interleave(weight.shape[-1] // len(scale))

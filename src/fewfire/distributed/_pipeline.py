@@ -166,7 +166,7 @@ class Pipeline:
         if self._broken:
             raise ValueError("an earlier error left this pipeline's stages out of step; make a new one")
         self._broken = True
-        with torch.enable_grad():
+        with torch.enable_grad(), nn.whole_batches():
             yield
         self._broken = False
 

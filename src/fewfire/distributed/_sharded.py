@@ -164,8 +164,11 @@ def _checked(layer: Any) -> nn.Layer:
         raise TypeError(f"Sharded expected a spiking layer, an EGRU or a Layer, got {type(layer).__name__}")
     if not isinstance(own_parameters(layer).get("input_weight"), Tensor):
         raise ValueError("Sharded expected a layer whose input_weight is a plain parameter")
-    if layer._connections:
-        raise ValueError("Sharded expected a layer whose connections are plain matrices")
+    if layer._connections or layer._has_norm:
+        raise ValueError(
+            "Sharded expected a layer whose connections are plain matrices, without a norm; "
+            "split a model with convolutions, delays or norms by its layers, with a Pipeline"
+        )
     if layer.cap is not None:
         raise ValueError("Sharded expected a layer without a cap, which would need all the ranks to choose")
     return layer

@@ -6,9 +6,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fewfire.engine.backends import backend, requested_backend
-from fewfire.engine.call import Call, Cap, Dropout, Footprint, Result, Synapses, running
-from fewfire.engine.dispatch import dropout, meters, observers, run, run_stack
+from fewfire.engine.call import Call, Cap, Dropout, Footprint, Norm, Result, Synapses, running
+from fewfire.engine.dispatch import dropout, meters, observers, pool, run, run_stack
 from fewfire.engine.lowering import CURRENT
+from fewfire.engine.pooling import Pool
 from fewfire.engine.protocol import Backend, FallbackWarning
 
 # What other packages write kernels with. It is imported on first use, since it loads LLVM.
@@ -30,12 +31,15 @@ __all__ = [
     "Dropout",
     "FallbackWarning",
     "Footprint",
+    "Norm",
+    "Pool",
     "Result",
     "Synapses",
     "backend",
     "dropout",
     "meters",
     "observers",
+    "pool",
     "requested_backend",
     "run",
     "run_stack",

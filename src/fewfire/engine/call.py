@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fewfire.cells import Cell
 from fewfire.connections import Connection, Tensors
+from fewfire.engine.pooling import Pool
 from fewfire.events import Events
 from fewfire.surrogate import Surrogate
 
@@ -38,11 +39,25 @@ class Dropout(NamedTuple):
         return Dropout(p, ~seed, step)  # The complement keeps its draws apart from a cap's with that seed.
 
 
+class Norm(NamedTuple):
+    """Normalises each channel of the input currents by this call's own statistics, padding left out.
+
+    The fields are the arguments of torch's `batch_norm`, and the running statistics are updated in place.
+    """
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+    momentum: float
+    eps: float
+
+
 class Call(NamedTuple):
     """One layer over one span of time. The caller has checked shapes, types and devices."""
 
     cell: Cell
-    constants: Mapping[str, Any]  # floats, [N] tensors, surrogates, or hashable settings
+    constants: Mapping[str, Any]  # floats, [N] or [channels] tensors, surrogates, or hashable settings
     units: int
     inputs: Events | Tensor | None  # [T, B, sources], or the currents if there is no input connection
     # The cell's is [B, N], or [N] for all samples. A connection's is under "input_..." or "recurrent_...".
@@ -56,10 +71,22 @@ class Call(NamedTuple):
     dropout: Dropout | None = None  # Of the output. The recurrence does not see it.
     unwanted: frozenset[str] = frozenset()  # State, "emitted" or "events" that a backend may leave out.
     owner: object = None  # For observers.
+    norm: Norm | None = None
+    pool: Pool | None = None  # Of the output, after the dropout.
 
     @property
     def width(self) -> int:
         return self.cell.gates * self.units
+
+    @property
+    def connections(self) -> list[Connection]:
+        return [each.connection for each in (self.input, self.recurrent) if each is not None]
+
+    def by_unit(self) -> "Call":
+        """The same call, in which a constant for each channel has become one for each unit."""
+        few = {k: x for k, x in self.constants.items() if isinstance(x, Tensor) and len(x) != self.units}
+        spread = {name: x.repeat_interleave(self.units // len(x)) for name, x in few.items()}
+        return self._replace(constants={**self.constants, **spread}) if few else self
 
     def full_state(self) -> dict[str, Tensor]:
         """The cell's, as `[B, N]` each."""
@@ -79,6 +106,7 @@ class Result(NamedTuple):
     state: dict[str, Tensor]
     emitted: Tensor | None  # [B, N], the last step's events, if there is a recurrent connection
     dropped: Tensor | None  # int64, [B, 2]: the non-zero and the zero entries that a cap dropped
+    is_pooled: bool = False  # Whether the backend has applied the call's pool itself.
 
     def output(self) -> Events | Tensor:
         """What the next layer reads."""

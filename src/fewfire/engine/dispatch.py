@@ -1,5 +1,6 @@
 """The engine's entry points, with the work that all backends share."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewfire.connections import Tensors
 from fewfire.engine import backends, lowering
 from fewfire.engine.call import Call, Dropout, Result
+from fewfire.engine.pooling import Pool, pool_dense
 from fewfire.engine.protocol import Backend
 from fewfire.events import Events, lists, with_values
 
@@ -43,37 +46,61 @@ def run_stack(calls: Sequence[Call]) -> list[Result]:
         if call.input is not None and isinstance(call.inputs, Tensor):
             call = call._replace(inputs=backend.prepare_dense(call.inputs))
         if observers:
-            call, following = call._replace(unwanted=frozenset()), []
-        results += _run_some(backend, call, following)
+            call, following = call._replace(unwanted=frozenset(), pool=None), []
+        results += _run_some(backend, call, [] if call.pool else following)
         for observe in observers:
-            is_native = backend.NAME == "reference" or _has_products(backend, call)
+            is_native = backend.NAME == "reference" or all(map(backend.has_products, call.connections))
             observe(backend.NAME if is_native else f"{backend.NAME}, currents in torch", call, results[-1])
-        if (noise := calls[len(results) - 1].dropout) is not None:
-            results[-1] = results[-1].with_output(dropout(results[-1].output(), noise))
+        last = calls[len(results) - 1]
+        if last.dropout is not None:
+            results[-1] = results[-1].with_output(dropout(results[-1].output(), last.dropout))
+        if last.pool is not None and not results[-1].is_pooled:
+            results[-1] = results[-1].with_output(pool(results[-1].output(), last.pool))
     return results
-
-
-def _has_products(backend: Backend, call: Call) -> bool:
-    return all(each is None or backend.has_products(each.connection) for each in (call.input, call.recurrent))
 
 
 def _run_some(backend: Backend, call: Call, following: Sequence[Call]) -> list[Result]:
-    """A backend gets events with a connection that it has products for, or else currents."""
-    if call.recurrent is not None and not backend.has_products(call.recurrent.connection):
-        return [lowering.step_by_step(call, run)]
-    x, remembered = call.inputs, None
-    assert x is not None
-    if call.input is None:
-        call = call._replace(inputs=x.to_dense()) if isinstance(x, Events) else call
-    elif isinstance(x, Tensor) or not backend.has_products(call.input.connection):
-        currents, remembered = lowering.currents(call, "input", x)
-        call = call._replace(inputs=currents, input=None)
-    calls = [call, *itertools.takewhile(lambda each: _has_products(backend, each), following)]
+    """Takes a call apart until the backend fuses what is left: events with a connection, or currents."""
+    remembered: Tensors = {}
+    if call.input is None or isinstance(call.inputs, Tensor) or not backend.fuses(call):
+        currents, remembered = _currents(backend, call, "input", call.inputs)
+        if call.norm is not None:
+            currents = lowering.normalised(currents, call.norm, call.lengths)
+        call = call._replace(inputs=currents, input=None, norm=None)
+    if backend.fuses(call):
+        fused = list(itertools.takewhile(backend.fuses, following))
+        pooled = next((k + 1 for k, each in enumerate(fused) if each.pool), len(fused))
+        results = _run_metered(backend, [call, *fused[:pooled]])
+    else:
+        results = [lowering.step_by_step(call, run, functools.partial(_currents, backend))]
+    results[0].state.update(remembered)
+    return results
+
+
+def _run_metered(backend: Backend, calls: Sequence[Call]) -> list[Result]:
     results = backend.run(calls)
     for meter in meters:
         meter(backend, calls[: len(results)], results)
-    results[0].state.update(remembered or {})
     return results
+
+
+def _currents(backend: Backend, call: Call, role: str, x: Any) -> tuple[Tensor, Tensors]:
+    """Those of the "input" or the "recurrent" connection alone, and its new state under the layer's names."""
+    if (synapses := getattr(call, role)) is None:
+        return x.to_dense(), {}
+    if isinstance(x, Tensor) or not backend.has_products(synapses.connection):
+        return lowering.currents(call, role, x)
+    names = synapses.connection.state(call.width)
+    state = {f"input_{name}": call.state.get(f"{role}_{name}") for name in names}
+    alone = Call(lowering.CURRENT, {}, call.width, x, state, synapses, lengths=call.lengths)
+    [result] = _run_metered(backend, [alone])
+    return result.outputs[0], {f"{role}_{name}": result.state[f"input_{name}"] for name in names}
+
+
+def pool(x: Events | Tensor, pool: Pool) -> Events | Tensor:
+    if isinstance(x, Tensor):
+        return pool_dense(x, pool)
+    return backends.choose(x.dtype, x.device).pool_events(x, pool)
 
 
 def dropout(x: Any, noise: Dropout) -> Any:

@@ -1,4 +1,4 @@
-"""Runs a connection that a backend has no products for: its currents in torch, with the cell still fused."""
+"""The parts of a call that a backend cannot fuse, in torch. The cell is still fused."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from fewfire.cells import Cell, Currents, Step
 from fewfire.connections import Tensors
-from fewfire.engine.call import Call, Result, running
+from fewfire.engine.call import Call, Norm, Result, running
 from fewfire.events import Events, lists, take_rows, with_values
+
+CurrentsOf = Callable[[Call, str, Events], tuple[Tensor, Tensors]]
 
 
 def currents(call: Call, role: str, x: Events | Tensor) -> tuple[Tensor, Tensors]:
@@ -30,6 +32,18 @@ def currents(call: Call, role: str, x: Events | Tensor) -> tuple[Tensor, Tensors
             f"got {list(found.shape)}"
         )
     return found, {f"{role}_{name}": after[name] for name in state}
+
+
+def normalised(currents: Tensor, norm: Norm, lengths: Tensor | None) -> Tensor:
+    steps, batch, width = currents.shape
+    shape = (len(norm.weight), -1) if width > len(norm.weight) else (width,)
+    rows = currents.reshape(steps * batch, width).unflatten(1, shape)
+    arguments = norm.running_mean, norm.running_var, norm.weight, norm.bias, True, norm.momentum, norm.eps
+    if lengths is None:
+        return torch.nn.functional.batch_norm(rows, *arguments).reshape(currents.shape)
+    [live] = running(lengths, steps).flatten().nonzero(as_tuple=True)
+    found = torch.nn.functional.batch_norm(rows.index_select(0, live), *arguments)
+    return torch.zeros_like(rows).index_copy_(0, live, found).reshape(currents.shape)
 
 
 def without_padding(x: Any, lengths: Tensor | None) -> Any:
@@ -62,20 +76,23 @@ class _FedBack:
         )
 
 
-def step_by_step(call: Call, run: Callable[[Call], Result]) -> Result:
-    """The recurrent currents of a step depend on the step before, so here `run` takes one step at a time."""
-    assert call.inputs is not None
+def step_by_step(call: Call, run: Callable[[Call], Result], currents_of: CurrentsOf) -> Result:
+    """The recurrent currents of a step depend on the step before, so here `run` takes one step at a time.
+
+    The call's inputs are currents.
+    """
+    call = call.by_unit()
+    assert isinstance(call.inputs, Tensor)
     (steps, batch, _), lengths, cap = call.inputs.shape, call.lengths, call.cap
     emitted = call.emitted
     if emitted is None:
         emitted = torch.zeros(batch, call.units, dtype=call.inputs.dtype, device=call.inputs.device)
-    drive = run(Call(CURRENT, {}, call.width, call.inputs, call.state, call.input, lengths=lengths))
     cell = Cell(_FedBack(call.cell), call.cell.state, 2 * call.cell.gates)
-    state, last, results = {**call.state, **drive.state}, Events.from_dense(emitted[None]), []
+    state, last, results = dict(call.state), Events.from_dense(emitted[None]), []
     # Without steps, one empty call still shows what the cell and the connection return.
-    for t, current in enumerate(drive.outputs[0].split(1)):
+    for t, current in enumerate(call.inputs.split(1)):
         live = None if lengths is None else (lengths > t).long()
-        fed_back, memory = currents(
+        fed_back, memory = currents_of(
             call._replace(state=state, lengths=live), "recurrent", last[: len(current)]
         )
         both, later = torch.cat([current, fed_back], 2), cap and cap._replace(step=cap.step + t)
@@ -91,4 +108,4 @@ def step_by_step(call: Call, run: Callable[[Call], Result]) -> Result:
         emitted = take_rows(events, rows[None]).to_dense()[0].where(ends[:, None] > 0, emitted)
     outputs = tuple(torch.cat(each) for each in zip(*(result.outputs for result in results), strict=True))
     dropped = torch.stack([r.dropped for r in results if r.dropped is not None]).sum(0) if cap else None
-    return Result(events, outputs, {**drive.state, **memory, **results[-1].state}, emitted, dropped)
+    return Result(events, outputs, {**memory, **results[-1].state}, emitted, dropped)

@@ -9,6 +9,7 @@ from fewfire.cells import Currents
 from fewfire.connections import Connection, Matrix
 from fewfire.engine import lowering, noise
 from fewfire.engine.call import Call, Cap, Dropout, Footprint, Result, map_numbers
+from fewfire.engine.pooling import pool_events as pool_events
 from fewfire.events import Events, from_mask, lists
 
 NAME = "reference"
@@ -22,6 +23,10 @@ def has_products(connection: Connection) -> bool:
     return type(connection) is Matrix
 
 
+def fuses(call: Call) -> bool:
+    return call.norm is None and all(map(has_products, call.connections))
+
+
 def prepare_dense(inputs: Tensor) -> Events | Tensor:
     return inputs
 
@@ -31,7 +36,7 @@ def footprint(calls: Sequence[Call]) -> Footprint:
 
 
 def run(calls: Sequence[Call]) -> list[Result]:
-    call, lengths = calls[0], calls[0].lengths
+    call, lengths = calls[0].by_unit(), calls[0].lengths
     assert call.inputs is not None
     steps, batch, _ = call.inputs.shape
     if call.input is None:

@@ -10,11 +10,15 @@ from fewfire.nn.base import check_lengths as check_lengths
 from fewfire.nn.base import check_size as check_size
 from fewfire.nn.checkpointed import Checkpointed
 from fewfire.nn.constants import Learned
+from fewfire.nn.delays import round_delays, set_spread
 from fewfire.nn.delta import DeltaBase as DeltaBase
 from fewfire.nn.delta import DeltaGRU, DeltaLSTM, DeltaRNN, delta_penalty
 from fewfire.nn.delta_pass import module_and_pass as module_and_pass
 from fewfire.nn.egru import EGRU
 from fewfire.nn.layer import Layer
+from fewfire.nn.norm import keeping_statistics as keeping_statistics
+from fewfire.nn.norm import whole_batches as whole_batches
+from fewfire.nn.pooling import AvgPool2d, MaxPool2d
 from fewfire.nn.profiling import Profile as Profile
 from fewfire.nn.profiling import profile as profile
 from fewfire.nn.readout import Readout
@@ -27,6 +31,7 @@ __all__ = [
     "EGRU",
     "LIF",
     "AdLIF",
+    "AvgPool2d",
     "Checkpointed",
     "CubaLIF",
     "DeltaGRU",
@@ -34,6 +39,7 @@ __all__ = [
     "DeltaRNN",
     "Layer",
     "Learned",
+    "MaxPool2d",
     "Readout",
     "SequenceModule",
     "Sequential",
@@ -41,4 +47,6 @@ __all__ = [
     "delta_penalty",
     "detach",
     "rate_penalty",
+    "round_delays",
+    "set_spread",
 ]

@@ -14,6 +14,7 @@ from fewfire.events import Events, lists
 from fewfire.nn.base import Lengths, check_lengths, parts_of
 from fewfire.nn.checkpointed import Checkpointed
 from fewfire.nn.layer import Layer
+from fewfire.nn.norm import keeping_statistics
 
 
 @eager
@@ -42,13 +43,14 @@ def calibrate(
 ) -> dict[str, float]:
     """Rescales each firing layer's input weights, in order, until it fires at `rate` on this batch.
 
+    A layer with a norm has that norm's weight rescaled instead, and keeps its running statistics.
     Returns the rate reached by layer name, and raises if a layer cannot come near it.
     """
     if not 0 < rate < 1:
         raise ValueError(f"expected a rate between 0 and 1, got {rate}")
     names = {layer: name for name, layer in model.named_modules() if isinstance(layer, Layer)}
     for layer, name in names.items():
-        if not isinstance(layer.input_weight, torch.nn.Parameter | None):
+        if not isinstance(_gain(layer), torch.nn.Parameter | None):
             raise ValueError(
                 f"calibrate cannot rescale layer {name or type(layer).__name__}, whose input_weight is "
                 "computed anew for each call; calibrate before pruning or parametrising it"
@@ -65,6 +67,7 @@ def calibrate(
                 )
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(keeping_statistics(model))
         for module in model.modules():
             if module in names:
                 stack.enter_context(module.register_forward_pre_hook(rescale, with_kwargs=True))
@@ -75,18 +78,22 @@ def calibrate(
     return reached
 
 
+def _gain(layer: Layer) -> Tensor | None:
+    return layer.norm.weight if layer._has_norm else layer.input_weight
+
+
 def _rescale(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], target: float) -> float | None:
     """Bisects the logarithm of the gain. Leaves the weights as they were if it gets nowhere near."""
-    if layer.input_weight is None:
+    if (weight := _gain(layer)) is None:
         return None
     lengths = check_lengths(kwargs.get("lengths"), args[0])
     steps = args[0].shape[0] * args[0].shape[1] if lengths is None else int(lengths.sum())
-    original, low, high = layer.input_weight.clone(), -10.0, 10.0
+    original, low, high = weight.clone(), -10.0, 10.0
     tried: dict[float, float] = {}
     try:
         for _ in range(16):
             middle = (low + high) / 2
-            layer.input_weight.copy_(original * math.exp(middle))
+            weight.copy_(original * math.exp(middle))
             events, _ = layer.forward(*args, **kwargs)
             if not isinstance(events, Events):
                 return None
@@ -98,8 +105,8 @@ def _rescale(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], target
                 break
             low, high = (middle, high) if tried[middle] < target else (low, middle)
     finally:
-        layer.input_weight.copy_(original)
+        weight.copy_(original)
     best = min(tried, key=lambda gain: abs(tried[gain] - target))
     if target / 2 <= tried[best] <= target * 2:
-        layer.input_weight.mul_(math.exp(best))
+        weight.mul_(math.exp(best))
     return tried[best]

@@ -1,5 +1,6 @@
 """The calling convention that all layers share, and the checks of its arguments."""
 
+import math
 import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -100,6 +101,18 @@ def check_dropout(p: float) -> float:
     if not 0 <= p < 1:
         raise ValueError(f"expected dropout from 0 up to, but not including, 1, got {p!r}")
     return p
+
+
+def flattened(who: str, x: Any, shape: tuple[int, ...]) -> Any:
+    """A module that reads a map of this shape also takes it as a tensor with those axes."""
+    if len(shape) == 1 or not isinstance(x, Events | Tensor) or x.shape[2:] == (units := math.prod(shape),):
+        return x
+    if x.shape[2:] != shape:
+        raise ValueError(
+            f"{who} expected input of shape [steps, batch, {', '.join(map(str, shape))}], or flat as "
+            f"[steps, batch, {units}], got {list(x.shape)}"
+        )
+    return x.flatten(2)
 
 
 def check_input(who: str, x: Any, width: int, like: Tensor | None) -> Events | Tensor:

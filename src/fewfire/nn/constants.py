@@ -98,8 +98,10 @@ def check_range(name: str, value: Any, bounds: Range) -> None:
         raise ValueError(f"expected {name} from {bounds[0]} to {limit}, got {values[wrong][0].item()}")
 
 
-def resolve(units: int, learn: bool | Collection[str], **constants: tuple[Any, Range]) -> dict[str, Any]:
-    """Checks each (value, range), and gives every neuron its own copy of those that `learn` names."""
+def resolve(
+    shape: tuple[int, ...], learn: bool | Collection[str], **constants: tuple[Any, Range]
+) -> dict[str, Any]:
+    """Checks each (value, range), and gives every channel its own copy of those that `learn` names."""
     names = {learn} if isinstance(learn, str) else set(constants if learn is True else learn or ())
     if not names <= constants.keys():
         raise ValueError(f"expected learn to name some of {list(constants)}, got {sorted(names)}")
@@ -110,14 +112,21 @@ def resolve(units: int, learn: bool | Collection[str], **constants: tuple[Any, R
         else:
             check_range(name, value, bounds)
             if name in names:
-                value = Learned(per_unit(name, as_double(value), units), *bounds)
+                value = Learned(per_unit(name, as_double(value), shape), *bounds)
         resolved[name] = value
     return resolved
 
 
-def per_unit(name: str, value: Tensor, units: int) -> Tensor:
-    if value.shape == (units,):
+def per_unit(name: str, value: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """As `[channels]` or `[units]`, for a layer whose units have this shape."""
+    channels, units = shape[0], math.prod(shape)
+    if value.shape in ((channels,), (units,)):
         return value
-    if value.shape not in ((), (1,)):
-        raise ValueError(f"expected {name} to be one number or of shape [{units}], got {list(value.shape)}")
-    return value.expand(units)
+    if value.shape in ((), (1,)):
+        return value.expand(channels)
+    if value.shape in (shape, (channels, *[1] * len(shape[1:]))):
+        return value.flatten()
+    others = f", {list(shape)} or [{units}]" if len(shape) > 1 else ""
+    raise ValueError(
+        f"expected {name} to be one number or of shape [{channels}]{others}, got {list(value.shape)}"
+    )

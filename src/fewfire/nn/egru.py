@@ -7,8 +7,8 @@ import torch
 
 from fewfire.cells import egru
 from fewfire.connections import Connection
-from fewfire.nn.base import check_size
 from fewfire.nn.constants import Constant, Learned
+from fewfire.nn.layer import shape_of
 from fewfire.nn.spiking import Firing, Learn, Options
 from fewfire.surrogate import Surrogate, Triangle
 
@@ -36,7 +36,8 @@ class EGRU(Firing):
         **options: Unpack[Options],
     ) -> None:
         if threshold is None:
-            threshold = torch.empty(check_size("out_features", out_features)).uniform_(0.05, 0.4)
+            channels = shape_of(in_features, out_features, options.get("recurrent"))[0]
+            threshold = torch.empty(channels).uniform_(0.05, 0.4)
         ranged = {"threshold": (threshold, (0.0, 1.0))}
         chosen = {"recurrent": True, "bias": True, **options}
         super().__init__(egru.EGRU, in_features, out_features, chosen, learn, ranged, surrogate=surrogate)

@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,16 @@ from fewfire import engine
 from fewfire._eager import eager
 from fewfire._torch import forward_pre_hooks
 from fewfire.cells import Cell, options
-from fewfire.connections import Connection, Matrix
+from fewfire.connections import Connection, Matrix, Shape
 from fewfire.events import Events
 from fewfire.nn import base
 from fewfire.nn.base import Lengths, State
 from fewfire.nn.constants import Learned, fixed, per_unit
+from fewfire.nn.norm import Norm
 
 _RESERVED = {"emitted", "seed", "step", "dropped", options.ACTIVITY}
 _PLAIN = float, str
+_NOT_GIVEN: Any = object()
 _WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
 # Initial weights are scaled for this share of active sources, and for no fewer than so many of them.
 _ASSUMED_RATE, _FEWEST_ACTIVE = 0.02, 0.6
@@ -32,27 +34,52 @@ _GAINS = {"input": 1.0, "recurrent": 0.15}  # A weak recurrence leaves the initi
 _matrix = functools.cache(Matrix)
 
 
+def shape_of(in_features: Any, size: Any, recurrent: Any = False) -> Shape:
+    """Of the units of a layer with these arguments. With a convolution, its size counts channels."""
+    size = base.check_size("out_features", size)
+    shape = in_features.out_shape(size) if isinstance(in_features, Connection) else (size,)
+    if not isinstance(recurrent, Connection):
+        return shape
+    own = recurrent.in_shape
+    if len(shape) == 1 and size in (own[0], recurrent.sources):
+        shape = own
+    if recurrent.sources != math.prod(shape) or (len(own) > 1 and own != shape):
+        wanted = f"the shape {shape}" if len(shape) > 1 else f"{size} units"
+        raise ValueError(f"expected a recurrent connection from {wanted}, got {recurrent}")
+    if len(own) > 1 and recurrent.out_shape(own[0]) != own:
+        raise ValueError(f"expected a recurrence to keep the shape {own}, got {recurrent.out_shape(own[0])}")
+    return shape
+
+
 class Layer(base.SequenceModule):
     """Runs any cell over time. The built-in neurons are this class with their own cell and constants.
 
     Args:
         cell: one step of the neuron.
-        in_features: the input's width, or None to take `[T, B, gates * out_features]` currents.
-        out_features: the number of neurons.
-        recurrent: feeds each step's events back in, through `recurrent_weight`.
-        bias: adds a learned current to each gate.
+        in_features: the input's width, one of `fewfire.connections`, or None to take
+            `[T, B, gates * out_features]` currents.
+        out_features: the number of neurons, or with a convolution of channels. The attribute of this name
+            always counts neurons, and `out_shape` gives their shape.
+        recurrent: feeds each step's events back in, through `recurrent_weight`. It may be a connection. True
+            is a matrix, or after a convolution one with a kernel of 3.
+        bias: adds a learned current to each gate and channel.
+        norm: "batch" normalises each channel of the input currents, before the bias and the recurrence.
         dropout: in training, the share of output events to zero. The recurrence sees them all.
         cap: the most entries in a step's list. Spikes come first, and the excess is dropped at random
             and counted in `state["dropped"]`. This makes results inexact.
         track_activity: sums what each neuron emits in `state["activity"]`, for `rate_penalty`.
-        constants: passed to the cell. Each is a number, a tensor or array of one value for each neuron,
-            a `Learned`, a parameter, a surrogate or a setting, and is an attribute that can be reassigned.
+        constants: passed to the cell. Each is a number, a tensor or array of one value for each channel
+            or neuron, a `Learned`, a parameter, a surrogate or a setting, and is an attribute that can be
+            reassigned.
     """
 
     input_weight: torch.nn.Parameter | None  # [in_features, gates * out_features]
     recurrent_weight: torch.nn.Parameter | None  # [out_features, gates * out_features]
     bias: torch.nn.Parameter | None
     _connections: Mapping[str, Connection] = {}  # By role, where it is not a plain matrix.
+    _map_shape: Shape = ()  # Of its units, if they have more than one axis.
+    _has_norm = False
+    _is_built = True
 
     def __init__(
         self,
@@ -62,33 +89,43 @@ class Layer(base.SequenceModule):
         *,
         recurrent: bool | Connection = False,
         bias: bool = False,
+        norm: str | None = _NOT_GIVEN,
         dropout: float = 0.0,
         cap: int | None = None,
         track_activity: bool = False,
         **constants: Any,
     ) -> None:
         super().__init__()
+        self._is_built = False
         if not isinstance(cell, Cell):
             raise TypeError(f"expected a fewfire.cells.Cell, got {cell!r}")
         if _RESERVED & set(cell.state):
             raise ValueError(f"expected the cell's state to avoid the names {sorted(_RESERVED)}")
         self.cell = cell
+        shape = shape_of(in_features, out_features, recurrent)
+        if recurrent and isinstance(in_features, Connection) and not isinstance(recurrent, Connection):
+            recurrent = in_features.recurrence(shape[0]) or True
         given = {"input": in_features, "recurrent": recurrent}
         self._connections = {role: each for role, each in given.items() if isinstance(each, Connection)}
         sources = in_features.sources if isinstance(in_features, Connection) else in_features
         self.in_features = None if sources is None else base.check_size("in_features", sources)
-        self.out_features = base.check_size("out_features", out_features)
+        self.out_features = base.check_size("out_features", math.prod(shape))
+        self._map_shape = shape if len(shape) > 1 else ()
         self.dropout = base.check_dropout(dropout)
         self.cap = None if cap is None else base.check_size("cap", cap)
         self.track_activity = track_activity
-        width = cell.gates * out_features
-        if isinstance(recurrent, Connection) and recurrent.sources != out_features:
-            raise ValueError(f"expected a recurrent connection from {out_features} units, got {recurrent}")
+        width, channels = cell.gates * self.out_features, cell.gates * shape[0]
         for role, wanted in [("input", in_features is not None), ("recurrent", recurrent)]:
             self.register_parameter(f"{role}_weight", None)
-            for name, shape in self._connection(role).parameters(width).items() if wanted else ():
-                self.register_parameter(f"{role}_{name}", torch.nn.Parameter(torch.empty(shape)))
-        self.register_parameter("bias", torch.nn.Parameter(torch.empty(width)) if bias else None)
+            for name, size in self._connection(role).parameters(width).items() if wanted else ():
+                self.register_parameter(f"{role}_{name}", torch.nn.Parameter(torch.empty(size)))
+            for name, value in self._connection(role).buffers().items():
+                self.register_buffer(f"{role}_{name}", torch.tensor(value))
+        self.register_parameter("bias", torch.nn.Parameter(torch.empty(channels)) if bias else None)
+        if isinstance(norm, str) and norm == "batch":
+            self.norm, self._has_norm = Norm(channels), True
+        elif norm is not _NOT_GIVEN:  # A user's cell may have a constant of this name.
+            constants["norm"] = norm
         self._constant_names = tuple(constants)
         for name, value in constants.items():
             if hasattr(self, name):
@@ -97,7 +134,21 @@ class Layer(base.SequenceModule):
                 self.register_buffer(name, fixed(name, value))
             else:
                 setattr(self, name, value)
+        self._is_built = True
         self.reset_parameters()
+
+    def __getattr__(self, name: str) -> Any:
+        """These are no properties, so that a cell's constant may have one of their names."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name not in _DERIVED or not self._is_built:
+                raise
+        return _DERIVED[name](self)
+
+    @property
+    def _shape(self) -> Shape:
+        return self._map_shape or (self.out_features,)
 
     def _connection(self, role: str) -> Connection:
         inputs = self.in_features or self.cell.gates * self.out_features
@@ -108,8 +159,8 @@ class Layer(base.SequenceModule):
             return None
         connection, parameters = self._connection(role), {"weight": weight}
         if role in self._connections:
-            names = connection.parameters(self.cell.gates * self.out_features).keys() - parameters.keys()
-            parameters |= {name: getattr(self, f"{role}_{name}") for name in sorted(names)}
+            names = {*connection.parameters(self.cell.gates * self.out_features), *connection.buffers()}
+            parameters |= {name: getattr(self, f"{role}_{name}") for name in sorted(names - {"weight"})}
         return engine.Synapses(connection, parameters)
 
     @torch.no_grad()
@@ -124,18 +175,29 @@ class Layer(base.SequenceModule):
                 self._draw_weight(role, parameters["weight"], fan_in)
         if self.bias is not None:
             self.bias.zero_()
+        if self._has_norm:
+            self.norm.reset_parameters()
 
     def _draw_weight(self, role: str, weight: Tensor, fan_in: float) -> None:
         """Under these weights, the potential's fluctuations reach the threshold."""
         weight.normal_(std=_GAINS[role] / math.sqrt(max(fan_in * _ASSUMED_RATE, _FEWEST_ACTIVE)))
-        self._connection(role).balance(weight, self._firing_current(self.constants()))
+        connection, constants = self._connection(role), self.constants()
+        size = self._shape[0] if len(connection.out_shape(1)) > 1 else self.out_features
+        for name, value in constants.items():  # A convolution's weights are for a whole channel.
+            if isinstance(value, Tensor) and len(value) != size:
+                by_channel = value.view(self._shape[0], -1).mean(1)
+                constants[name] = by_channel.repeat_interleave(size // len(by_channel))
+        connection.balance(weight, self._firing_current(constants))
 
     def _firing_current(self, constants: Mapping[str, Any]) -> Tensor | float:
         """The deviation of a white-noise current that makes this neuron fire now and then."""
         return 0.35
 
     def constants(self) -> dict[str, Any]:
-        """The constants as the cell sees them, with the present values of the learned ones."""
+        """The constants as the cell sees them, with the present values of the learned ones.
+
+        A tensor is `[out_features]`, or `[channels]` if it is the same throughout each channel of a map.
+        """
         constants = {}
         for name in self._constant_names:
             value = getattr(self, name)
@@ -147,7 +209,7 @@ class Layer(base.SequenceModule):
             elif isinstance(value, np.ndarray):  # Assigned in the place of a number.
                 value = fixed(name, value).to(next(self.parameters(), torch.empty(0)))
             if isinstance(value, Tensor):
-                value = per_unit(name, value, self.out_features)
+                value = per_unit(name, value, self._shape)
             elif isinstance(value, numbers.Real) and not isinstance(value, bool):
                 value = float(value)
             constants[name] = value
@@ -227,15 +289,15 @@ class Layer(base.SequenceModule):
 
         If this layer `follows` another in a stack, x and the lengths are those of the stack's first call.
         """
-        constants, bias, gates = self.constants(), self.bias, self.cell.gates
+        constants, gates = self.constants(), self.cell.gates
+        bias: Tensor | None = self.bias
         input, recurrent = self._synapses("input"), self._synapses("recurrent")
-        if bias is not None:
-            parts = bias.chunk(gates) if gates > 1 else [bias]
-            constants |= {options.bias_name(gate): part for gate, part in enumerate(parts)}
         if synapses := input or recurrent:
             like: Tensor | None = synapses.parameters["weight"]
         else:
             like = next(filter(torch.is_tensor, constants.values()), None)
+        if self._connections and not follows:
+            x = base.flattened(type(self).__name__, x, self._connection("input").in_shape)
         sources = x.shape[2] if follows else self.in_features or gates * self.out_features
         x = base.check_input(type(self).__name__, x, sources, like)
         checked: Any = lengths if follows else base.check_lengths(lengths, x)
@@ -244,14 +306,44 @@ class Layer(base.SequenceModule):
         else:
             self._check_state(state, x)
 
-        cell = options.extend(self.cell, bias=bias is not None, activity=self.track_activity, traces=traces)
+        for each in (input, recurrent) if self._connections and self.training else ():
+            if each is not None:
+                each.connection.constrain(each.parameters)
+
+        norm = gain = None
+        if self._has_norm:
+            rows = x.shape[0] * x.shape[1] if checked is None else int(checked.sum())
+            if (norm := self.norm.by_batch(rows * math.prod(self._shape[1:]))) is None:
+                input, gain, bias = self._folded(input)
+        for name_of, whole in (options.gain_name, gain), (options.bias_name, bias):
+            if whole is not None:
+                parts = whole.chunk(gates) if gates > 1 else [whole]
+                constants |= {name_of(gate): part for gate, part in enumerate(parts)}
+        cell = options.extend(
+            self.cell,
+            gain=gain is not None,
+            bias=bias is not None,
+            activity=self.track_activity,
+            traces=traces,
+        )
         cap = dropout = None
         if self.cap is not None:
             cap = engine.Cap(self.cap, state["seed"], base.clock(state))
         if self.dropout and self.training:
             dropout = engine.Dropout.of(self.dropout, state["seed"], base.clock(state))
         operands = None if follows else x, state, input, recurrent, state.get("emitted"), checked
-        return engine.Call(cell, constants, self.out_features, *operands, cap, dropout, owner=self), state
+        call = engine.Call(cell, constants, self.out_features, *operands, cap, dropout, owner=self, norm=norm)
+        return call, state
+
+    def _folded(self, input: engine.Synapses | None) -> tuple[engine.Synapses | None, Tensor | None, Tensor]:
+        """The input connection, the cell's gain and its bias that do what the norm does in evaluation."""
+        scale, shift = self.norm.folded()
+        bias = shift if self.bias is None else shift + self.bias
+        # Currents that are on their way must mean the same in a later call, which may be in training.
+        if input is None or input.connection.state(self.cell.gates * self.out_features):
+            return input, scale, bias
+        weight = input.connection.scaled(input.parameters["weight"], scale)
+        return input._replace(parameters={**input.parameters, "weight": weight}), None, bias
 
     def _finish(
         self, call: engine.Call, result: engine.Result, state: Mapping[str, Any], steps: int
@@ -277,9 +369,23 @@ class Layer(base.SequenceModule):
         settings = {
             name: value for name, value in settings.items() if not isinstance(value, Tensor | Learned)
         }
-        extras = {"recurrent": self.recurrent_weight is not None, "bias": self.bias is not None}
+        recurrent = self._connections.get("recurrent", self.recurrent_weight is not None)
+        extras = {"recurrent": recurrent, "bias": self.bias is not None}
         extras |= {name: getattr(self, name) for name in ("dropout", "cap", "track_activity")}
         settings |= {name: value for name, value in extras.items() if value}
-        return ", ".join(
-            [f"{self.in_features}, {self.out_features}", *(f"{k}={v!r}" for k, v in settings.items())]
-        )
+        sizes = f"{self._connections.get('input', self.in_features)}, {self._shape[0]}"
+        return ", ".join([sizes, *(f"{k}={v!r}" for k, v in settings.items())])
+
+
+def _connection_of(role: str) -> Callable[[Layer], Connection | None]:
+    return lambda layer: None if getattr(layer, f"{role}_weight") is None else layer._connection(role)
+
+
+_DERIVED: dict[str, Callable[[Layer], Any]] = {
+    "in_shape": lambda layer: layer._connection("input").in_shape,
+    "out_shape": lambda layer: layer._shape,
+    "channels": lambda layer: layer._shape[0],
+    "norm": lambda layer: None,
+    "input_connection": _connection_of("input"),
+    "recurrent_connection": _connection_of("recurrent"),
+}

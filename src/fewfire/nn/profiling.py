@@ -134,7 +134,7 @@ class _Use(NamedTuple):
 
 class _Product(NamedTuple):
     weight: Tensor
-    width: int  # Of a weight row.
+    width: float  # The operations of one source.
     dense_rows: int
     nonzero: _Use
     listed: _Use | None  # None where the input needs no gradient.
@@ -250,8 +250,8 @@ def _count(layer: LayerProfile, products: list[_Product], outputs: Iterable[Any]
     backward = Operations()
     for product in products:
         sums = _operations(product.nonzero, product.width, product.binary)
-        layer.forward += sums + Operations(dense=product.dense_rows * product.width)
-        backward += Operations(dense=2 * product.dense_rows * product.width)
+        layer.forward += sums + Operations(dense=round(product.dense_rows * product.width))
+        backward += Operations(dense=2 * round(product.dense_rows * product.width))
         if product.weight.requires_grad:
             backward += sums
         if product.listed is not None:
@@ -264,6 +264,6 @@ def _count(layer: LayerProfile, products: list[_Product], outputs: Iterable[Any]
         torch.autograd.graph.register_multi_grad_hook(differentiable, count_backward, mode="any")
 
 
-def _operations(use: _Use, width: int, binary: bool) -> Operations:
-    done = use.each_sample * width
-    return Operations(0, done if binary else 0, 0 if binary else done, use.any_sample * width)
+def _operations(use: _Use, width: float, binary: bool) -> Operations:
+    done = round(use.each_sample * width)
+    return Operations(0, done if binary else 0, 0 if binary else done, round(use.any_sample * width))

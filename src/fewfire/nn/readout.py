@@ -10,9 +10,9 @@ from fewfire import engine
 from fewfire.cells import readout
 from fewfire.connections import Connection
 from fewfire.events import Events
-from fewfire.nn.base import State, check_size
+from fewfire.nn.base import State
 from fewfire.nn.constants import DECAY, Constant, Learned, resolve
-from fewfire.nn.layer import Layer
+from fewfire.nn.layer import Layer, shape_of
 from fewfire.nn.spiking import Learn
 
 _CELLS = {
@@ -44,7 +44,7 @@ class Readout(Layer):
     ) -> None:
         if reduce not in _CELLS:
             raise ValueError(f"Readout expected reduce to be one of {list(_CELLS)}, got {reduce!r}")
-        constants = resolve(check_size("out_features", out_features), learn, beta=(beta, DECAY))
+        constants = resolve(shape_of(in_features, out_features), learn, beta=(beta, DECAY))
         super().__init__(_CELLS[reduce], in_features, out_features, bias=bias, **constants)
         self._reduce = reduce
 

@@ -1,5 +1,6 @@
 """A stack of layers."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from fewfire._torch import is_hooked
 from fewfire.events import Events
 from fewfire.nn.base import Lengths, SequenceModule, check_backward_hooks
 from fewfire.nn.layer import Layer
+from fewfire.nn.pooling import Pool2d
 
 
 class Sequential(torch.nn.Sequential, SequenceModule):
@@ -21,7 +23,8 @@ class Sequential(torch.nn.Sequential, SequenceModule):
     A plain torch module gets a dense `[T, B, ...]` tensor, must act on each step alone, and has the empty
     tuple for its state. `BatchNorm1d` normalises each unit over all steps and samples.
 
-    Layers that follow one another run as one call to the engine. A layer with hooks is called by itself.
+    Layers that follow one another, and their pools, run as one call to the engine. A module with hooks is
+    called by itself.
     """
 
     @property
@@ -45,6 +48,8 @@ class Sequential(torch.nn.Sequential, SequenceModule):
             if isinstance(module, SequenceModule):
                 if reduced:
                     raise ValueError("expected a readout that reduces over time to be the last layer")
+                if states:
+                    _check_fit(modules[len(states) - 1], module)
                 if len(layers := _fusable(modules[len(states) :])) > 1:
                     x, finals = _run_fused(layers, x, state[len(states) :], lengths)
                     states, reduced = states + finals, layers[-1].reduces_time
@@ -65,34 +70,58 @@ class Sequential(torch.nn.Sequential, SequenceModule):
         return x, tuple(states)
 
 
-def _fusable(modules: Sequence[torch.nn.Module]) -> list[Layer]:
-    """The first modules, as far as they are layers that fit together and that nobody is watching."""
-    layers: list[Layer] = []
+def _shape(module: torch.nn.Module, name: str) -> tuple[int, ...]:
+    if isinstance(module, Layer):
+        return module._shape if name == "out_shape" else module._connection("input").in_shape
+    return getattr(module, name) if isinstance(module, Pool2d) else ()
+
+
+def _check_fit(earlier: torch.nn.Module, later: torch.nn.Module) -> None:
+    """Events are flat, so maps of different shapes would be misread whenever they have as many units."""
+    if len(given := _shape(earlier, "out_shape")) > 1:
+        expected = _shape(later, "in_shape")
+        if expected and (
+            math.prod(given) != math.prod(expected) or (len(given) == len(expected) and given != expected)
+        ):
+            raise ValueError(
+                f"{type(later).__name__} expected input of shape {expected}, but the "
+                f"{type(earlier).__name__} before it gives {given}"
+            )
+
+
+def _fusable(modules: Sequence[torch.nn.Module]) -> list[Any]:
+    """The first modules, as far as they are layers or their pools, fit together and are not being watched."""
+    fused: list[Any] = []
     for module in modules:
-        if not isinstance(module, Layer) or type(module).forward is not Layer.forward or is_hooked(module):
+        kind = Pool2d if isinstance(module, Pool2d) and fused and isinstance(fused[-1], Layer) else Layer
+        if not isinstance(module, kind) or type(module).forward is not kind.forward or is_hooked(module):
             break
-        if layers and module.in_features != layers[-1].out_features:
+        if fused:
+            _check_fit(fused[-1], module)
+            if module.in_features != fused[-1].out_features:
+                break
+        fused.append(module)
+        if isinstance(module, Layer) and type(module)._output is not Layer._output:
             break
-        layers.append(module)
-        if type(module)._output is not Layer._output:
-            break
-    return layers
+    return fused
 
 
 @eager
-def _run_fused(layers: list[Layer], x: Any, states: Sequence[Any], lengths: Lengths) -> tuple[Any, list[Any]]:
-    prepared = [layers[0]._prepare(x, states[0], lengths)]
-    x, lengths = prepared[0][0].inputs, prepared[0][0].lengths
-    prepared += [
-        layer._prepare(x, state, lengths, follows=True)
-        for layer, state in zip(layers[1:], states[1:], strict=False)
-    ]
-    results = engine.run_stack([call for call, _ in prepared])
-    finals = [
-        layer._finish(call, result, state, len(x))
-        for layer, (call, state), result in zip(layers, prepared, results, strict=True)
-    ]
-    return layers[-1]._output(prepared[-1][0], results[-1], finals[-1], len(x)), finals
+def _run_fused(modules: list[Any], x: Any, states: Sequence[Any], lengths: Lengths) -> tuple[Any, list[Any]]:
+    calls: list[engine.Call] = []
+    starts = {}
+    for position, module in enumerate(modules):
+        if isinstance(module, Pool2d):
+            calls[-1] = calls[-1]._replace(pool=module._pool())
+            continue
+        call, starts[position] = module._prepare(x, states[position], lengths, follows=position > 0)
+        calls.append(call)
+        x, lengths = calls[0].inputs, calls[0].lengths
+    results = engine.run_stack(calls)
+    finals: list[Any] = [()] * len(modules)
+    for (position, start), call, result in zip(starts.items(), calls, results, strict=True):
+        finals[position] = modules[position]._finish(call, result, start, len(x))
+    return modules[position]._output(calls[-1], results[-1], finals[position], len(x)), finals
 
 
 def _on_each_step(module: torch.nn.Module, x: Tensor) -> Any:

@@ -1,7 +1,8 @@
 """The built-in spiking layers. I is the input current plus the recurrent one; sg stops the gradient.
 
-Each takes the options of `Layer`. A constant is a number or one value for each neuron; `learn` names those
-to train (True for all), which then stay in range.
+Each takes the options of `Layer`. A constant is a number, or one value for each channel or neuron. `learn`
+names those to train (True for all), which then stay in range; a number becomes one for each channel. Without
+a convolution, every neuron is a channel.
 """
 
 import math
@@ -13,9 +14,8 @@ from torch import Tensor
 
 from fewfire.cells import Cell, spiking
 from fewfire.connections import Connection
-from fewfire.nn.base import check_size
 from fewfire.nn.constants import DECAY, POSITIVE, Constant, Learned, Range, check_range, resolve
-from fewfire.nn.layer import Layer
+from fewfire.nn.layer import Layer, shape_of
 from fewfire.surrogate import Boxcar, Surrogate
 
 DEFAULT_SURROGATE = Boxcar()
@@ -26,6 +26,7 @@ Learn = bool | Collection[str]
 class Options(TypedDict, total=False):
     recurrent: bool | Connection
     bias: bool
+    norm: str | None
     dropout: float
     cap: int | None
     track_activity: bool
@@ -56,7 +57,10 @@ class Firing(Layer):
             raise TypeError(f"{who} expected a surrogate such as Boxcar(), got {settings['surrogate']!r}")
         if settings.get("reset", "zero") not in ("subtract", "zero"):
             raise ValueError(f"{who} expected reset to be 'subtract' or 'zero', got {settings['reset']!r}")
-        constants = resolve(check_size("out_features", out_features), learn, **ranged)
+        if (norm := options.get("norm")) not in (None, "batch"):
+            raise ValueError(f"{who} expected norm to be 'batch' or None, got {norm!r}")
+        options = {name: value for name, value in options.items() if name != "norm" or norm}
+        constants = resolve(shape_of(in_features, out_features, options.get("recurrent")), learn, **ranged)
         super().__init__(cell, in_features, out_features, **options, **constants, **settings)
 
     def _firing_current(self, constants: Mapping[str, Any]) -> Tensor | float:
@@ -190,9 +194,8 @@ class AdLIF(Firing):
                     raise ValueError(
                         f"expected {name} as (low, high) with {allowed[0]} <= low < high, got {value}"
                     )
-                drawn = torch.empty(check_size("out_features", out_features), dtype=torch.float64).uniform_(
-                    *value
-                )
+                channels = shape_of(in_features, out_features, options.get("recurrent"))[0]
+                drawn = torch.empty(channels, dtype=torch.float64).uniform_(*value)
                 ranged[name] = drawn, (value[0], value[1])
         super().__init__(
             spiking.AD_LIF, in_features, out_features, options, learn, ranged, q=q, surrogate=surrogate

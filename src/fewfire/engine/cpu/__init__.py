@@ -13,9 +13,20 @@ from fewfire.engine.cpu.passes.footprint import footprint
 from fewfire.engine.cpu.passes.function import run
 from fewfire.engine.cpu.products import PRODUCTS
 from fewfire.engine.incoming import missed_by_kernels
+from fewfire.engine.pooling import pool_events
 from fewfire.events import Events
 
-__all__ = ["NAME", "declines", "dropout_scale", "footprint", "has_products", "prepare_dense", "run"]
+__all__ = [
+    "NAME",
+    "declines",
+    "dropout_scale",
+    "footprint",
+    "fuses",
+    "has_products",
+    "pool_events",
+    "prepare_dense",
+    "run",
+]
 
 NAME = "cpu"
 _SPARSE_ENOUGH = 0.25  # The share of non-zeros below which listing them beats a matrix product.
@@ -29,6 +40,10 @@ def declines(dtype: torch.dtype, device: torch.device) -> Exception | None:
 
 def has_products(connection: Connection) -> bool:
     return type(connection) in PRODUCTS
+
+
+def fuses(call: Call) -> bool:
+    return call.norm is None and all(map(has_products, call.connections))
 
 
 def _list_nonzeros(state: Any, currents: Currents, constants: Any) -> Step:

@@ -32,12 +32,16 @@ def footprint(calls: Sequence[Call]) -> Footprint:
     return Footprint(entry=8, passing_entry=12)  # An entry is staged before it is returned.
 
 
+def fuses(call: Call) -> bool:
+    return call.norm is None and all(map(has_products, call.connections))
+
+
 def prepare_dense(inputs: Tensor) -> Tensor:
     return inputs  # Counting its zeros would cost a wait for the device.
 
 
 def run(calls: Sequence[Call]) -> list[Result]:
-    call = calls[0]
+    call = calls[0].by_unit()
     assert call.inputs is not None
     (steps, batch, _), units, where = call.inputs.shape, call.units, call.inputs.device
     input_weight, weight, start = _weight(call.input), _weight(call.recurrent), call.full_state()

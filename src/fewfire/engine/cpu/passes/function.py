@@ -62,7 +62,7 @@ def describe(calls: Sequence[Call]) -> tuple[Settings, dict[Name, Tensor]]:
     scalars: list[float] = []
     dropouts = {}
     for k, call in enumerate(calls):
-        constants = tracing.split_constants(call.constants)
+        constants = tracing.split_constants(call.by_unit().constants)
         own = _tensors_of(k, call, constants.params)
         differentiable = differentiable or (recording and any(x.requires_grad for x in own.values()))
         program = tracing.program(call.cell, constants.signature, call.recurrent is not None, differentiable)

@@ -1,0 +1,39 @@
+"""Narrowing and rounding all the delays of a model."""
+
+import torch
+from torch import Tensor
+
+from fewfire.connections import Delays
+from fewfire.nn.layer import Layer
+
+
+def set_spread(model: torch.nn.Module, spread: float) -> None:
+    """Smears every delay over so many steps to each side. Training starts wide, and narrows it to 0.
+
+    Example:
+        ff.nn.set_spread(model, 12 * max(0, 1 - 4 * epoch / epochs))
+    """
+    spread = Delays.check_spread(spread)
+    for _, _, own in _delays(model):
+        own.fill_(spread)
+
+
+@torch.no_grad()
+def round_delays(model: torch.nn.Module) -> None:
+    """Makes every delay a whole number of steps, in place, and its spread 0, as chips and NIR need them."""
+    for connection, delay, spread in _delays(model):
+        delay.round_().clamp_(0, connection.longest)
+        spread.zero_()
+
+
+def _delays(model: torch.nn.Module) -> list[tuple[Delays, Tensor, Tensor]]:
+    found = [
+        (connection, getattr(layer, f"{role}_delay"), getattr(layer, f"{role}_spread"))
+        for layer in model.modules()
+        if isinstance(layer, Layer)
+        for role, connection in layer._connections.items()
+        if isinstance(connection, Delays)
+    ]
+    if not found:
+        raise ValueError(f"expected a layer with Delays in this {type(model).__name__}")
+    return found
