@@ -19,7 +19,7 @@ import fewfire as ff
 from fewfire.training import parallel
 from fewfire.training.loop.fit import initial_model
 from fewfire.training.loop.trainer import run_epoch
-from fewfire.training.runs.run import evaluate
+from fewfire.training.runs.evaluation import evaluate
 
 METHODS = {
     "sgd": {},

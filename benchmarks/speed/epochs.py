@@ -60,7 +60,7 @@ def epoch_row(name):
     samples, losses = run.samples("train"), {}
 
     def epoch(label, trainer):
-        return lambda: losses.update({label: run_epoch(trainer, samples, 0).entry(0)})
+        return lambda: losses.update({label: run_epoch(trainer, samples, 0)})
 
     trainers = {"fewfire": Still(run.recipe, run.model), "snnTorch": InSnnTorch(run.recipe, run.model)}
     timings = measure({label: epoch(label, trainer) for label, trainer in trainers.items()}, rounds=2)

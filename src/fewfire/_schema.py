@@ -30,9 +30,14 @@ def key(
     return dataclasses.field(default=default, metadata=metadata, kw_only=named)
 
 
+def keys(settings: Any) -> list[dataclasses.Field[Any]]:
+    """The fields that `key` declared. A user's subclass may have others, which are its own affair."""
+    return [field for field in dataclasses.fields(settings) if "meaning" in field.metadata]
+
+
 def check(settings: Any, prefix: str = "") -> None:
     """Gives each field of a frozen dataclass its declared type, or raises a `ValueError` that names one."""
-    fields = dataclasses.fields(settings)
+    fields = keys(settings)
     given = [getattr(settings, field.name) for field in fields]
     try:
         checked = _validator(settings.__class__).validate_python(_plain(given))
@@ -46,7 +51,7 @@ def check(settings: Any, prefix: str = "") -> None:
 
 def meanings(settings: Any, case: str) -> dict[str, str]:
     """A line on each setting that applies in this case, which is a cell or a kind of data."""
-    declared = {field.name: field.metadata for field in dataclasses.fields(settings)}
+    declared = {field.name: field.metadata for field in keys(settings)}
     return {name: about["meaning"] for name, about in declared.items() if case in (about["only"] or [case])}
 
 
@@ -67,7 +72,7 @@ def suggest(word: Any, choices: Iterable[str]) -> str:
 @functools.cache
 def _validator(section: Any) -> TypeAdapter[Any]:
     """Of a tuple with the value of each field. It is strict, so that neither "5" nor true passes for 5."""
-    row = tuple(_narrowed(field.type, field.metadata["valid"]) for field in dataclasses.fields(section))
+    row = tuple(_narrowed(field.type, field.metadata["valid"]) for field in keys(section))
     return TypeAdapter(tuple[row], config=ConfigDict(strict=True))  # type: ignore[valid-type]
 
 
@@ -106,7 +111,8 @@ def _complaint(prefix: str, field: dataclasses.Field[Any], value: Any, problem: 
     elif kind is float:
         wanted = f"a number from {valid[0]:g} to {valid[1]:g}"
     elif kind is tuple:
-        wanted = "a list of names" if field.type is Names else "a list of whole numbers"
+        lists: dict[Any, str] = {Names: "names", tuple[float, ...]: "numbers"}
+        wanted = f"a list of {lists.get(field.type, 'whole numbers')}"
         hint = "; write a list in [ ], even of one" if isinstance(value, str | int) else ""
     else:
         wanted = "true or false" if kind is bool else f"text in quotes ({field.metadata['meaning']})"

@@ -2,10 +2,11 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fewfire.tasks import Task
     from fewfire.training import Run
 
 
@@ -57,18 +58,25 @@ def say(*cells: str) -> None:
     print(shown.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-def accuracy(split: str, share: float, samples: int, interval: Sequence[float]) -> str:
-    low, high = interval
-    return f"{split} accuracy {share:.2%} on {samples:,} samples, 95% interval {low:.1%} to {high:.1%}"
+def headline(
+    split: str, task: "Task", metrics: Mapping[str, Any], samples: int, interval: Sequence[float] | None
+) -> str:
+    """The task's figures in one line. Percentages get one more digit than they have in tables."""
+    figures = [figure._replace(format=figure.format.replace(".1%", ".2%")) for figure in task.shown(metrics)]
+    first = ", ".join(f"{f.title} {f.show(metrics[f.name])}" for f in figures if f.headline)
+    parts = [f"{split} {first or 'data'} on {samples:,} sample{'s' * (samples != 1)}"]
+    parts += [f"95% interval {interval[0]:.1%} to {interval[1]:.1%}"] if interval else []
+    return ", ".join(parts + [f"{f.title} {f.show(metrics[f.name])}" for f in figures if not f.headline])
 
 
 def summarize(run: "Run") -> None:
     metrics = run.metrics
-    if metrics["test_accuracy"] is None:
+    if metrics["test_loss"] is None:
         say("there is no test data")
     else:
+        figures = {figure.name: metrics[f"test_{figure.name}"] for figure in run.task.figures}
         say(
-            accuracy("test", metrics["test_accuracy"], metrics["samples"]["test"], metrics["test_interval"])
+            headline("test", run.task, figures, metrics["samples"]["test"], metrics["test_interval"])
             + f" (epoch {metrics['best_epoch']}, {metrics['sparsity']:.0%} sparse, "
             f"{metrics['backend']} backend)"
         )

@@ -1,7 +1,6 @@
 """fewfire eval"""
 
 import argparse
-import dataclasses
 import json
 from typing import Any
 
@@ -9,7 +8,7 @@ from fewfire.cli import _runs
 
 
 def register(commands: Any) -> None:
-    parser = _runs.add_command(commands, "eval", _evaluate, "measure a run's accuracy")
+    parser = _runs.add_command(commands, "eval", _evaluate, "measure how well a run does its task")
     _runs.add_run(parser)
     parser.add_argument("--data", metavar="DIR", help="where the data set is (default: where it was)")
     parser.add_argument(
@@ -22,20 +21,26 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     run, split = _runs.load(arguments), arguments.split
     result = run.evaluate(run.samples(split, arguments.data))
     if arguments.json:
-        fields = dataclasses.asdict(result) | {"interval": result.interval}
-        figures = {f"{split}_{name}": fields.pop(name) for name in ("accuracy", "loss", "interval")}
-        print(json.dumps(figures | fields))
+        figures = {**result.metrics, "loss": result.loss, "interval": result.interval}
+        rest = {name: getattr(result, name) for name in ("samples", "classes", "confusion", "groups")}
+        print(json.dumps({f"{split}_{name}": v for name, v in figures.items()} | rest | result.details))
         return
-    headline = _runs.accuracy(split, result.accuracy, result.samples, result.interval)
+    headline = _runs.headline(split, run.task, result.metrics, result.samples, result.interval)
     _runs.say(f"{headline}, loss {result.loss:.3f}")
-    rows = enumerate(zip(result.classes, result.confusion, strict=True))
-    _table([(name, row[index] / sum(row), sum(row)) for index, (name, row) in rows if sum(row)])
+    shown = [figure for figure in run.task.shown(result.metrics) if figure.headline]
+
+    def described(score: dict[str, Any]) -> str:
+        return "  ".join(f"{f.title} " * (len(shown) > 1) + f"{f.show(score[f.name]):>6}" for f in shown)
+
+    rows = enumerate(zip(result.classes, result.confusion, strict=False))
+    _table({name: f"{row[k] / sum(row):6.1%} of {sum(row):,}" for k, (name, row) in rows if sum(row)})
+    _table({name: described(score) for name, score in result.details.get("targets", {}).items()})
     if result.groups:
         _runs.say("by group:")
-        _table([(name, score["accuracy"], score["samples"]) for name, score in result.groups.items()])
+        _table({name: f"{described(score)} of {score['samples']:,}" for name, score in result.groups.items()})
 
 
-def _table(rows: list[tuple[str, float, float]]) -> None:
-    width = max(len(_runs.printable(name)) for name, _, _ in rows)
-    for name, accuracy, samples in rows:
-        _runs.say(f"  {_runs.printable(name):{width}}  {accuracy:6.1%} of {samples:,}")
+def _table(rows: dict[str, str]) -> None:
+    width = max(map(len, map(_runs.printable, rows)), default=0)
+    for name, text in rows.items():
+        _runs.say(f"  {_runs.printable(name):{width}}  {text}")

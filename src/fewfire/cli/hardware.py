@@ -105,10 +105,8 @@ def _batches(arguments: argparse.Namespace, config: Any, memory: Any) -> Iterato
         batch = samples.batch(indices)
 
         def loss(batch: Any = batch) -> torch.Tensor:
-            logits, _ = run.model(batch.x, lengths=batch.lengths)
-            return torch.nn.functional.cross_entropy(
-                logits, batch.labels, label_smoothing=settings.label_smoothing
-            )
+            outputs, _ = run.model(batch.x, lengths=batch.lengths)
+            return run.recipe.task_for(training=True).score(outputs, batch.labels).mean
 
         with backend("reference"):  # The replay has its own loop, so a compiled one would go unused.
             result = hardware.replay(run.model, loss, config, memory, simulator=simulator)

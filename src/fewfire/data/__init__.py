@@ -3,8 +3,10 @@
 from fewfire.data._files import natural as natural
 from fewfire.data._load import Splits, encode, load, load_examples
 from fewfire.data._propose import propose
+from fewfire.data._settings import FITTED as FITTED
 from fewfire.data._settings import MAX_STEPS as MAX_STEPS
 from fewfire.data._settings import SOURCES, Settings
+from fewfire.data._settings import encoding_of as encoding_of
 from fewfire.data.batches.collate import Batch, collate
 from fewfire.data.batches.samples import Samples, concat
 from fewfire.data.formats.tables import decode as decode

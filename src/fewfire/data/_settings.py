@@ -11,6 +11,8 @@ from fewfire._schema import Names, key, suggest
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 MAX_STEPS = 1_000_000
 MAX_INPUTS = 2**26
+# The settings that `load` fills in from the data where they are left empty.
+FITTED = ("classes", "mean", "deviation", "max_steps", "sensor")
 
 _SPEECH = {"dt": 0.0164, "shift": 0.1, "stretch": 0.15, "jitter": 0.7, "drop": 0.1, "noise": 0.1, "gain": 10}
 _COCHLEA = {"sensor": (700,), "dt": 0.004, "steps": 250, "time_unit": "s"}

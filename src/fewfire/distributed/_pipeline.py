@@ -92,9 +92,17 @@ class Pipeline:
         """By this rank to its neighbours, so far."""
         return sum(link.sent for worker in self._workers for link in worker.links)
 
-    def step(self, x: Any = None, target: Any = None, *, lengths: Lengths = None) -> None:
-        """Feeds in one micro-batch. Only the first rank's arguments count, so the others may pass none."""
+    def step(
+        self, x: Any = None, target: Any = None, *, lengths: Lengths = None, weight: float | None = None
+    ) -> None:
+        """Feeds in one micro-batch. Only the first rank's arguments count, so the others may pass none.
+
+        With `accumulate`, its loss counts `weight` times in the update's mean; by default once for each
+        sample. For a loss that is a mean over steps, pass their number.
+        """
         batch = self._micro_batch(x, target, lengths) if 0 in self._stages else None
+        if batch is not None and weight is not None:
+            batch = batch._replace(weight=float(weight))
         with self._running():
             for worker in self._workers:
                 worker.step(batch)

@@ -43,7 +43,7 @@ class Worker:
         self.links = [link for link in (before, after) if link is not None]
         self._stage, self._depth, self._accumulates = stage, depth, accumulates
         self._before, self._after = before, after
-        self._samples = 0  # Since the last update.
+        self._weight = 0.0  # Of the micro-batches since the last update.
 
     def step(self, batch: MicroBatch | None) -> None:
         """One forward pass and, once the pipeline is full, one backward pass."""
@@ -55,8 +55,8 @@ class Worker:
             self._before.expect()
             batch = MicroBatch(*fields)
         assert batch is not None
-        output = self._stage.forward(batch, weight=batch.samples if self._accumulates else 1)
-        self._samples += batch.samples
+        output = self._stage.forward(batch, weight=batch.weight if self._accumulates else 1)
+        self._weight += batch.weight
         if self._after is not None:
             self._after.send(tuple(output))
             self._after.expect()
@@ -67,9 +67,9 @@ class Worker:
         """The backward passes that are still due."""
         while self._stage.in_flight:
             self._backward()
-        if self._accumulates and self._samples:
-            self._stage.update(divisor=self._samples)
-        self._samples = 0
+        if self._accumulates and self._weight:
+            self._stage.update(divisor=self._weight)
+        self._weight = 0.0
 
     def announce_end(self) -> None:
         if self._before is not None and self._before.receive() is not None:

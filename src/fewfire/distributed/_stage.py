@@ -24,7 +24,7 @@ class MicroBatch(NamedTuple):
     x: Any
     lengths: Tensor | None
     target: Any
-    samples: int
+    weight: float
     seed: int
 
 

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fewfire.tasks import Task
 from fewfire.training import parallel
 from fewfire.training.loop.fit import fit
-from fewfire.training.loop.trainer import Log, Trainer
+from fewfire.training.loop.trainer import Trainer
+from fewfire.training.loop.watchers import Callback, Log, Watchers
 from fewfire.training.recipes.recipe import PathLike, Recipe, with_full_keys
 from fewfire.training.runs import folders
 from fewfire.training.runs.run import Run
@@ -19,6 +21,8 @@ def train(
     changes: Mapping[str, Any] | None = None,
     resume: bool = False,
     log: Log | None = None,
+    task: Task | None = None,
+    callback: Callback | None = None,
 ) -> Run:
     """Trains, keeps the epoch that does best on the validation data, and only then tests it.
 
@@ -28,14 +32,20 @@ def train(
         changes: to the recipe, such as `{"data.path": "clips", "train.epochs": 5}`.
         resume: continue from the last save in `out`, if there is one.
         log: is given each line of progress, as `print` could be.
+        task: takes the place of the recipe's; see `fewfire.tasks.Task`.
+        callback: is given each epoch's entry of the history, once that epoch is saved. If it returns true,
+            training stops and the run is tested as usual. What it raises passes through.
     """
     name = recipe.data.source if isinstance(recipe, Recipe) else Path(recipe).stem
-    recipe = recipe if isinstance(recipe, Recipe) else Recipe.read(recipe)
+    if not isinstance(task, Task | None):
+        raise TypeError(f"expected task to be an instance of a subclass of fewfire.tasks.Task, got {task!r}")
+    recipe = recipe if isinstance(recipe, Recipe) else Recipe.read(recipe, task)
+    recipe = recipe if task is None else recipe.with_task(task)
     folder = folders.numbered(Path("runs", name), latest=resume) if out is None else folders.named(out)
-    named = with_full_keys(changes)
+    named, told = with_full_keys(changes), Watchers(log, callback)
     spread = parallel.settings_of(recipe, named, folder, resume)
     if spread.workers > 1 or spread.mode == "pipeline":
-        return parallel.train(recipe, named, folder, resume, log, spread)
-    run = fit(recipe, named, folder, resume, log, Trainer)
+        return parallel.train(recipe, named, folder, resume, told, spread)
+    run = fit(recipe, named, folder, resume, told, Trainer)
     assert run is not None
     return run

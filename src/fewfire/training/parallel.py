@@ -12,7 +12,7 @@ import torch.distributed as dist
 from fewfire import distributed
 from fewfire.training.loop.fit import fit
 from fewfire.training.loop.parallel_trainers import DataTrainer, PipelineTrainer, ShardTrainer
-from fewfire.training.loop.trainer import Log
+from fewfire.training.loop.watchers import Watchers
 from fewfire.training.recipes.recipe import Recipe
 from fewfire.training.recipes.settings import ParallelSettings
 from fewfire.training.runs import folders
@@ -26,7 +26,7 @@ _START_METHOD = "spawn"  # A fork would inherit the locks of torch's threads.
 def settings_of(recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool) -> ParallelSettings:
     """The [parallel] section that a run will have. Under torchrun, the workers are its processes."""
     if resume and (folder / folders.STATE).exists():
-        saved = Progress.load(folder).changes
+        saved = Progress.load(folder, recipe.task).changes
         if _torchrun_size() > 1:
             saved.pop("parallel.workers", None)
         changes = saved | changes
@@ -44,14 +44,14 @@ def train(
     changes: dict[str, Any],
     folder: Path,
     resume: bool,
-    log: Log | None,
+    told: Watchers,
     settings: ParallelSettings,
 ) -> Run:
     changes = changes | {"parallel.workers": settings.workers}
     if settings.mode == "pipeline" and (settings.simulate or settings.workers == 1):
         if _torchrun_size() > 1:
             raise ValueError("parallel.simulate runs in one process; start it without torchrun")
-        fit(recipe, changes, folder, resume, log, _Simulated)
+        fit(recipe, changes, folder, resume, told, _Simulated)
     elif dist.is_initialized() or _torchrun_size() > 1:
         with contextlib.nullcontext() if dist.is_initialized() else distributed.join(settings.timeout):
             if (size := dist.get_world_size()) != settings.workers:
@@ -60,9 +60,15 @@ def train(
                 )
             # Ranks that looked for a free name at different moments may have found different ones.
             folder = Path(distributed.Peers().broadcast(str(folder), source=0))
-            fit(recipe, changes, folder, resume, log, _TRAINERS[settings.mode])
+            fit(recipe, changes, folder, resume, told, _TRAINERS[settings.mode])
             dist.barrier()
     else:
+        if told.callback is not None:
+            raise ValueError(
+                "a callback cannot reach the processes that parallel.workers starts; start the script with "
+                "torchrun, where rank 0 calls it, or stop early with train.patience"
+            )
+        log = told.log
         arguments = (recipe, changes, folder, resume, log is not None, settings.mode)
 
         def listen(message: str | Warning) -> None:
@@ -72,7 +78,7 @@ def train(
                 log(message)
 
         distributed.supervise(_work, settings.workers, arguments, settings.timeout, _START_METHOD, listen)
-    return load_run(folder)
+    return load_run(folder, task=recipe.task)
 
 
 class _Simulated(PipelineTrainer):
@@ -92,7 +98,7 @@ def _work(recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool, l
             distributed.tell(message if isinstance(message, Warning) else UserWarning(message))
 
     warnings.showwarning = show
-    fit(recipe, changes, folder, resume, distributed.tell if logs else None, kind)
+    fit(recipe, changes, folder, resume, Watchers(distributed.tell if logs else None), kind)
 
 
 def _torchrun_size() -> int:

@@ -10,24 +10,40 @@ from torch import Tensor
 
 from fewfire.events import Events, lists
 from fewfire.nn import Profile
+from fewfire.tasks import KINDS, Figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["activity", "confusion_matrix", "learning_curves", "operations", "raster"]
+__all__ = [
+    "activity",
+    "confusion_matrix",
+    "learning_curves",
+    "operations",
+    "prediction",
+    "raster",
+    "timeline",
+]
 
 _BLUE, _ORANGE, _GREY = "#1f63b5", "#d9730d", "#c3c9d1"
 # Beyond these, a confusion matrix has no room for the classes' names, for the counts, or for a whole name.
 _MOST_NAMES, _MOST_COUNTS, _LONGEST_NAME = 40, 20, 24
+_WIDEST_LINEAR_RANGE = 100  # A loss that falls by more lies flat on a linear axis for most of the run.
+_FIGURES = {figure.name: figure for task in KINDS.values() for figure in task.figures}
 Layers = Profile | Mapping[str, Mapping[str, Any]]
 
 
 def learning_curves(
-    history: Sequence[Mapping[str, Any]], metric: str = "accuracy", *, ax: Axes | None = None
+    history: Sequence[Mapping[str, Any]], metric: str | Figure = "accuracy", *, ax: Axes | None = None
 ) -> Axes:
-    """The "accuracy", "loss" or "firing_rates" in `run.metrics["history"]`, by epoch."""
-    if metric not in ("accuracy", "loss", "firing_rates"):
-        raise ValueError(f"expected the metric 'accuracy', 'loss' or 'firing_rates', got {metric!r}")
+    """The "loss", the "firing_rates", or a task's figure such as "accuracy" in `run.metrics["history"]`."""
+    figure = metric if isinstance(metric, Figure) else _FIGURES.get(metric, Figure(metric, metric))
+    known = [
+        "firing_rates",
+        *(name.removeprefix("train_") for name in history[0] if name.startswith("train_")),
+    ]
+    if (metric := figure.name) not in known:
+        raise ValueError(f"expected the metric to be one of {known}, got {metric!r}")
     ax, epochs = _axes(ax), [entry["epoch"] for entry in history]
     if metric == "firing_rates":
         curves = {f"layer {name}": [entry[metric][name] for entry in history] for name in history[0][metric]}
@@ -37,14 +53,18 @@ def learning_curves(
     for index, (name, values) in enumerate(curves.items()):
         colour = (_BLUE, _ORANGE)[index] if len(curves) <= 2 else None
         ax.plot(epochs, values, label=name, color=colour, marker="." if len(epochs) <= 30 else "")
-    ax.set(xlabel="epoch", ylabel=metric.replace("_rates", " rate"))
+    ax.set(xlabel="epoch", ylabel=figure.title.replace("_rates", " rate"))
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
-    if metric != "accuracy":
-        ax.set_ylim(0, 1.1 * max((max(values) for values in curves.values()), default=0) or 1)
-    if metric != "loss":
+    if metric in ("loss", "firing_rates"):
+        every = [value for values in curves.values() for value in values] or [0]
+        if metric == "loss" and 0 < min(every) < max(every) / _WIDEST_LINEAR_RANGE:
+            ax.set_yscale("log")
+        elif min(every) >= 0:
+            ax.set_ylim(0, 1.1 * max(every) or 1)
+    if metric == "firing_rates" or "%" in figure.format:
         ax.yaxis.set_major_formatter(_percent)
     if curves:
-        ax.legend(frameon=False, loc="upper right" if metric == "loss" else "lower right")
+        ax.legend(frameon=False, loc="lower right" if figure.higher and metric != "loss" else "upper right")
     return ax
 
 
@@ -68,6 +88,50 @@ def confusion_matrix(
         for row, column in zip(*counts.nonzero(), strict=True):
             colour = "white" if shares[row, column] > 0.35 else "black"
             ax.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=8)
+    return ax
+
+
+def prediction(predicted: Tensor, target: Tensor, *, per_step: bool = True, ax: Axes | None = None) -> Axes:
+    """One column of numbers: over its target step by step, or against it with a dot for each recording."""
+    if predicted.dim() != 1 or predicted.shape != target.shape:
+        raise ValueError(
+            f"expected two vectors of one length, got {list(predicted.shape)} and {list(target.shape)}"
+        )
+    ax, guessed, true = _axes(ax), predicted.numpy(force=True), target.numpy(force=True)
+    if not per_step:
+        ax.axline((float(guessed[0]),) * 2, slope=1, color=_GREY)
+        ax.plot(true, guessed, ".", color=_BLUE)
+        ax.set(xlabel="target", ylabel="predicted")
+        return ax
+    ax.plot(true, color=_GREY, lw=3, label="target")
+    ax.plot(guessed, color=_BLUE, lw=1, label="predicted")
+    ax.set(xlabel="step")
+    ax.margins(x=0)
+    ax.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
+    return ax
+
+
+def timeline(predicted: Tensor, target: Tensor, classes: Sequence[str], *, ax: Axes | None = None) -> Axes:
+    """Each step's predicted class over its true one. Both are `[T]` indices; a missing target is negative."""
+    if predicted.dim() != 1 or predicted.shape != target.shape:
+        raise ValueError(
+            f"expected two vectors of one length, got {list(predicted.shape)} and {list(target.shape)}"
+        )
+    ax, guessed, true = _axes(ax), predicted.numpy(force=True), target.numpy(force=True)
+    present = np.unique(np.concatenate([guessed, true[true >= 0]]))
+    for labels, colour, height, name in [(true, _GREY, 0.8, "target"), (guessed, _BLUE, 0.3, "predicted")]:
+        starts = np.flatnonzero(np.diff(labels, prepend=labels[0] - 1))
+        widths, kept = np.diff(starts, append=len(labels)), labels[starts] >= 0
+        rows = np.searchsorted(present, labels[starts[kept]])
+        for row in np.unique(rows):
+            runs = list(zip(starts[kept][rows == row], widths[kept][rows == row], strict=True))
+            ax.broken_barh(runs, (row - height / 2, height), color=colour, lw=0.3, label=name)
+            name = ""  # One entry in the legend for all rows.
+    if len(present) <= _MOST_NAMES:
+        ax.set_yticks(range(len(present)), [_short(classes[k]) for k in present], parse_math=False)
+    ax.set(xlabel="step", xlim=(0, len(true)))
+    ax.invert_yaxis()
+    ax.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
     return ax
 
 

@@ -36,7 +36,7 @@ def test_the_loss_adds_distillation_of_the_old_classes(trained):
         cross_entropy(logits, labels, label_smoothing=0.1) - (q * p.log() + (1 - q) * (1 - p).log()).mean()
     )
     torch.testing.assert_close(
-        _Distilling(trained.recipe, trained.model, targets).loss(logits, labels, [4, 1]), expected
+        _Distilling(trained.recipe, trained.model, targets).score(logits, labels, [4, 1]).mean, expected
     )
 
 

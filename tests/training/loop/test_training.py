@@ -56,7 +56,7 @@ def test_an_update_is_that_of_a_plain_loop(folder):
         expected = [p - 0.5 * (scale * g + 0.1 * p * (p.dim() > 1)) for p, g in pairs]
         trainer.step(batch, range(8), 0.5)
     torch.testing.assert_close(parameters, expected)
-    assert trainer.drain().loss == pytest.approx(8 * loss.item())
+    assert trainer.drain().loss.item() == pytest.approx(8 * loss.item())
 
 
 @pytest.mark.parametrize(("name", "momentum"), [("adamw", 0.8), ("sgd", 0.8), ("sgd", 0)])

@@ -12,12 +12,14 @@ from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 from fewfire import data, nn
 from fewfire.data import Samples
-from fewfire.training.loop.trainer import Log, Trainer, run_epoch
+from fewfire.tasks import Classify, Score
+from fewfire.training.loop.trainer import Trainer, run_epoch
+from fewfire.training.loop.watchers import Log
 from fewfire.training.recipes.models import build_readout
 from fewfire.training.recipes.recipe import Recipe
 from fewfire.training.recipes.settings import ParallelSettings
 from fewfire.training.report.results import epoch_line
-from fewfire.training.runs.run import in_batches, outputs, running
+from fewfire.training.runs.evaluation import in_batches, outputs, running
 
 DEFAULT_BUDGET = 2000  # As in the paper. More exemplars forget less, and lengthen each epoch.
 # The classifier's scores are about this times a sample's cosines with the class means. It changes no choice
@@ -35,7 +37,9 @@ class ICaRL:
     def __init__(self, recipe: Recipe, model: nn.Sequential, budget: int = DEFAULT_BUDGET) -> None:
         if not isinstance(model[-1], nn.Readout):
             raise TypeError(f"expected the model to end in a Readout, got {type(model[-1]).__name__}")
-        recipe = dataclasses.replace(recipe, parallel=ParallelSettings())
+        check_teachable(recipe)
+        # Each class has as many exemplars as any other, so the weights of the first classes no longer apply.
+        recipe = dataclasses.replace(recipe, parallel=ParallelSettings(), task=Classify())
         # Class means can stand in for the readout's weights only if it is linear.
         self.recipe = recipe if recipe.model.readout == "last" else recipe.replace({"readout": "mean"})
         self.model, self.budget = grown(model, self.recipe), budget
@@ -61,10 +65,10 @@ class ICaRL:
         with running(recipe):
             for epoch in range(recipe.train.epochs):
                 start = time.perf_counter()
-                entry = run_epoch(trainer, mixed, epoch, bar=log is not None).entry(epoch)
+                entry = run_epoch(trainer, mixed, epoch, bar=log is not None)
                 history.append(entry | {"seconds": time.perf_counter() - start})
                 if log:
-                    log(epoch_line(history[-1], recipe.train.epochs))
+                    log(epoch_line(history[-1], recipe))
         self.recipe, self.model = recipe, trainer.model
         self.exemplars = self._chosen(mixed, renewed=set(mixed.labels[len(old) :].tolist()))
         return history
@@ -118,10 +122,18 @@ class _Distilling(Trainer):
         super().__init__(recipe, model)
         self._targets = targets.to(recipe.train.device)
 
-    def loss(self, logits: Tensor, labels: Tensor, indices: Sequence[int]) -> Tensor:
-        before = self._targets[list(indices)]
-        drift = binary_cross_entropy_with_logits(logits[:, : before.shape[1]], before)
-        return super().loss(logits, labels, indices) + drift
+    def score(self, outputs: Tensor, targets: Tensor, indices: Sequence[int]) -> Score:
+        before, score = self._targets[list(indices)], super().score(outputs, targets, indices)
+        drift = binary_cross_entropy_with_logits(outputs[:, : before.shape[1]], before)
+        return score + Score(drift.cpu().double() * score.weight)
+
+
+def check_teachable(recipe: Recipe) -> None:
+    if recipe.task.kind != Classify.kind:
+        raise ValueError(
+            f"only a classifier can be taught new classes, and this run's task is {recipe.task.kind!r}; "
+            "train a new run with train.start_from set to this one"
+        )
 
 
 def herd(features: Tensor, count: int) -> list[int]:

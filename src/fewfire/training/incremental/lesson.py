@@ -10,13 +10,14 @@ import numpy as np
 
 from fewfire import data
 from fewfire.data import Samples, Splits, choose_groups, identity
-from fewfire.training.incremental.icarl import DEFAULT_BUDGET, ICaRL
-from fewfire.training.loop.trainer import Log
+from fewfire.training.incremental.icarl import DEFAULT_BUDGET, ICaRL, check_teachable
+from fewfire.training.loop.watchers import Log
 from fewfire.training.recipes.recipe import PathLike, Recipe, with_full_keys
 from fewfire.training.report import results
 from fewfire.training.runs import folders
+from fewfire.training.runs.evaluation import running
 from fewfire.training.runs.memory import Memory
-from fewfire.training.runs.run import Run, load_run, running, save_model
+from fewfire.training.runs.run import Run, load_run, save_model
 
 DEFAULT_EPOCHS = 10
 _PENALTIES = ("train.rate_penalty", "train.delta_penalty")  # The layers were built with or without them.
@@ -44,6 +45,7 @@ def teach(
         log: is given each line of progress.
     """
     run = run if isinstance(run, Run) else load_run(run)
+    check_teachable(run.recipe)
     run = dataclasses.replace(run, recipe=teaching_recipe(run.recipe, changes or {}))
     beside = run.folder.resolve()
     name = beside.name.split("-taught")[0] + "-taught"

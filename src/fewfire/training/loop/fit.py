@@ -1,10 +1,12 @@
 """One process's way through a run: the data, the first model, the epochs and their saves."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,43 +16,55 @@ from torch import Tensor
 from fewfire import data, nn
 from fewfire.data import Splits
 from fewfire.events import Events
-from fewfire.training.loop import health
+from fewfire.training.loop import health, watchers
 from fewfire.training.loop.saving import Saver, copied
-from fewfire.training.loop.trainer import Log, Trainer, run_epoch
+from fewfire.training.loop.trainer import Trainer, run_epoch
+from fewfire.training.loop.transfer import Origin
+from fewfire.training.loop.watchers import Log, Watchers
 from fewfire.training.recipes.capacity import check_fits, explaining_memory
 from fewfire.training.recipes.model_settings import SPIKING
 from fewfire.training.recipes.models import build_model, device_of, to_device, widths_of
 from fewfire.training.recipes.recipe import Recipe
 from fewfire.training.report import results
 from fewfire.training.runs import folders, storage
+from fewfire.training.runs.evaluation import evaluate, running
 from fewfire.training.runs.progress import Progress, fingerprint
-from fewfire.training.runs.run import Run, evaluate, running, save_model
+from fewfire.training.runs.run import Run, save_model
 
 _PROBE_SAMPLES = 32  # More would steady the firing rates, and slow calibration and each epoch's check.
 _MOST_GROUPS_NAMED = 4
 
 
 def fit(
-    recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool, log: Log | None, kind: type[Trainer]
+    recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool, told: Watchers, kind: type[Trainer]
 ) -> Run | None:
     """The part of `train` that every process runs. Only the leader writes, and gets the run back."""
     leads = kind.leads()
-    log = log if leads else None
+    log = told.log if leads else None
     with contextlib.ExitStack() as stack:
         progress = None
         if resume and (folder / folders.STATE).exists():
             stack.enter_context(folders.claimed(folder) if leads else contextlib.nullcontext())
-            progress = Progress.load(folder).resumed(recipe, changes)
+            progress = Progress.load(folder, recipe.task).resumed(recipe, changes)
         elif leads:
             folders.check_free(folder)
         recipe = progress.recipe if progress else recipe.replace(changes)
         device_of(recipe)  # Refuses a wrong device before the data is read.
+        if recipe.train.tensorboard:
+            watchers.check_tensorboard()
+        origin = None if progress else Origin.of(recipe)
+        if origin:
+            recipe = dataclasses.replace(recipe, data=origin.scaled_alike(recipe.data))
         splits = _load(recipe, progress, log)
-        recipe = dataclasses.replace(recipe, data=splits.settings)
+        recipe = _fitted(recipe, splits)
         check_fits(recipe)
         stack.enter_context(running(recipe))
         stack.enter_context(explaining_memory(recipe, splits.train, splits.validation, splits.test))
-        model = initial_model(recipe, splits, progress.weights if progress else None)
+        model = initial_model(recipe, splits, progress.weights if progress else None, fresh=not origin)
+        if origin:
+            head = "its" if origin.load_into(model, recipe) else "a new"
+            if log:
+                log(f"starting from {origin.folder}, with {head} head")
         trainer = kind(recipe, model)
         if progress:
             trainer.load_state(progress.trainer)
@@ -63,11 +77,16 @@ def fit(
             progress.save(folder)  # First, since it marks the folder as a run that can be resumed.
             recipe.write(folder / folders.RECIPE)
         if log:
-            widths = "-".join(map(str, (*widths_of(recipe), len(splits.classes))))
+            widths = "-".join(map(str, (*widths_of(recipe), trainer.task.outputs)))
             size = sum(parameter.numel() for parameter in model.parameters())
             start = f"resuming after epoch {len(progress.history)}" if progress.history else "training"
             log(f"model: {widths} {recipe.model.cell}, {size:,} parameters; {start} in {folder}")
-        _epochs(trainer, splits, progress, Saver(folder, log), bar=log is not None)
+        listeners = [told.callback] if told.callback and leads else []
+        if recipe.train.tensorboard and leads:
+            listeners.insert(0, stack.enter_context(watchers.tensorboard_log(folder, progress)))
+        _epochs(trainer, splits, progress, Saver(folder, log), listeners, bar=log is not None)
+        if log and len(progress.history) < recipe.train.epochs:
+            log(f"stopped early, and kept epoch {progress.best_epoch}")
         if not leads:
             return None
         model.load_state_dict(progress.best)
@@ -77,13 +96,18 @@ def fit(
         return run
 
 
-def initial_model(recipe: Recipe, splits: Splits, weights: storage.Tensors | None = None) -> nn.Sequential:
-    """The recipe's model on its device, with `weights`, or else drawn from the seed and calibrated."""
+def initial_model(
+    recipe: Recipe, splits: Splits, weights: storage.Tensors | None = None, fresh: bool = True
+) -> nn.Sequential:
+    """The recipe's model on its device, with `weights`, or else drawn from the seed.
+
+    It is calibrated if it is `fresh`, and not about to be given another run's weights.
+    """
     torch.manual_seed(recipe.train.seed)
     model = build_model(recipe).to(device_of(recipe))
     if weights is not None:
         model.load_state_dict(weights)
-    elif recipe.model.cell in SPIKING and recipe.train.calibrate:
+    elif fresh and recipe.model.cell in SPIKING and recipe.train.calibrate:
         probe = _probe(recipe, splits)
         calibrate(model, recipe, probe.x, probe.lengths)
     return model
@@ -114,7 +138,8 @@ def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
         sizes = (_size(getattr(splits, name), name) for name in ("train", "validation", "test"))
         log(f"data: {recipe.data.source}, {len(splits.classes)} classes; {', '.join(sizes)}")
     if len(splits.validation) == 0:
-        warnings.warn("there is no validation data, so the run keeps its last epoch", stacklevel=4)
+        idle = ", and train.patience cannot stop it" * bool(recipe.train.patience)
+        warnings.warn(f"there is no validation data, so the run keeps its last epoch{idle}", stacklevel=4)
     elif recipe.data.group and not recipe.data.validation_groups and len(set(splits.validation.groups)) == 1:
         warnings.warn(
             f"validation is the one group {splits.validation.groups[0]!r}, and others may do much worse or "
@@ -124,25 +149,42 @@ def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
     return splits
 
 
+def _fitted(recipe: Recipe, splits: Splits) -> Recipe:
+    """With what was learnt from the training data, which the run stores."""
+    recipe = dataclasses.replace(recipe, data=splits.settings)
+    task = recipe.task_for().fitted(splits.train.labels)
+    return dataclasses.replace(recipe, task=task)
+
+
 def _size(samples: data.Samples, name: str) -> str:
     groups = sorted(set(filter(None, samples.groups)))
     named = ", ".join(groups) if len(groups) <= _MOST_GROUPS_NAMED else f"{len(groups):,} groups"
     return f"{len(samples):,} {name}" + (f" ({named})" if groups else "")
 
 
-def _epochs(trainer: Trainer, splits: Splits, progress: Progress, saver: Saver, bar: bool) -> None:
+def _epochs(
+    trainer: Trainer,
+    splits: Splits,
+    progress: Progress,
+    saver: Saver,
+    listeners: list[Callable[[dict[str, Any]], Any]],
+    bar: bool,
+) -> None:
     recipe, model = trainer.recipe, trainer.model
     watch = health.Watch(model, recipe, _probe(recipe, splits))
     if trainer.leads():
         watch.check()
+    stop = watchers.out_of_patience(progress)
     for epoch in range(len(progress.history), recipe.train.epochs):
+        if trainer.agree(stop):
+            break
         start = time.perf_counter()
         try:
-            totals = run_epoch(trainer, splits.train, epoch, bar, saver.poll)
+            entry = run_epoch(trainer, splits.train, epoch, bar, saver.poll)
             progress.trainer = trainer.state()
             if not trainer.leads():
                 continue
-            entry = totals.entry(epoch) | _validate(trainer, splits)
+            entry |= _validate(trainer, splits)
         except FloatingPointError as error:
             raise FloatingPointError(
                 f"stopped in epoch {epoch + 1} because {error}. The last save is intact; "
@@ -153,18 +195,23 @@ def _epochs(trainer: Trainer, splits: Splits, progress: Progress, saver: Saver, 
         entry = {**entry, "firing_rates": watch.check(), "seconds": time.perf_counter() - start}
         progress.weights = copied(model.state_dict())
         improved = progress.record(entry)
-        saver.start(progress, improved, results.epoch_line(entry, recipe.train.epochs) + " *" * improved)
+        saver.start(progress, improved, results.epoch_line(entry, recipe) + " *" * improved)
+        stop = watchers.out_of_patience(progress)
+        if listeners:
+            saver.finish()  # A callback may raise, or load the run, and must find this epoch on disk.
+        for listen in listeners:
+            stop |= bool(listen(copy.deepcopy(entry)))
     saver.finish()
 
 
-def _validate(trainer: Trainer, splits: Splits) -> dict[str, float]:
+def _validate(trainer: Trainer, splits: Splits) -> dict[str, float | None]:
     if len(splits.validation) == 0:
         return {}
     result = evaluate(trainer.model, trainer.recipe, splits.validation)
     if not math.isfinite(result.loss):
         cause = health.blame(trainer.model, _probe(trainer.recipe, splits))
         raise FloatingPointError(f"the validation loss is not finite: {cause}")
-    return {"validation_loss": result.loss, "validation_accuracy": result.accuracy}
+    return {f"validation_{name}": value for name, value in {"loss": result.loss, **result.metrics}.items()}
 
 
 def _probe(recipe: Recipe, splits: Splits) -> data.Batch:

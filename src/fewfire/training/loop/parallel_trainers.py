@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fewfire import distributed, nn
-from fewfire.cells import ACTIVITY
 from fewfire.data import Batch
 from fewfire.distributed import Peers
 from fewfire.optim import DelayedSGD
+from fewfire.tasks import Score
+from fewfire.training.loop import penalties
 from fewfire.training.loop.optimizer import (
     SECOND_BETA,
     Optimizer,
@@ -23,7 +24,7 @@ from fewfire.training.loop.optimizer import (
     parameter_groups,
     restore_state,
 )
-from fewfire.training.loop.trainer import Totals, Trainer
+from fewfire.training.loop.trainer import Trainer
 from fewfire.training.recipes.recipe import Recipe
 from fewfire.training.runs.storage import Tensors
 
@@ -31,13 +32,26 @@ _STAGES = "stages"  # The key, in a pipeline's saved state, of the stages' sizes
 
 
 class _Rank(Trainer):
+    _peers: Peers | None
+
     @staticmethod
     def leads() -> bool:
         return dist.get_rank() == 0
 
+    def agree(self, stop: bool) -> bool:
+        return bool(self._peers.broadcast(int(stop), source=0)) if self._peers else stop
+
+    def _of_all_ranks(self, score: Score) -> Score:
+        if self._peers is None:
+            return score
+        parts = self._peers.gather((score.loss, score.weight, dict(score.tally)))
+        return sum((Score(*part) for part in parts), Score())
+
 
 class DataTrainer(_Rank):
     """Each rank takes a share of every batch. The update is that of one process."""
+
+    _peers: Peers
 
     def __init__(self, recipe: Recipe, model: nn.Sequential) -> None:
         super().__init__(recipe, model)
@@ -53,42 +67,20 @@ class DataTrainer(_Rank):
         counts = rank < len(indices)
         torch.manual_seed(int(torch.randint(2**31, ())) + rank)  # Each rank drops other units.
         self.optimizer.zero_grad()
-        logits, state = self.network(batch.x, lengths=batch.lengths)
-        loss = self.loss(logits, batch.labels, indices)
-        penalty = self._whole_penalty(state, int(batch.lengths.sum()), counts)
+        score, state = self.run(batch, indices)
+        whole = sum(self._peers.gather(counts * score.weight)) or 1
+        penalty: Tensor | float = 0.0
+        if self.penalizes:
+            steps = int(batch.lengths.sum())
+            penalty = penalties.over_ranks(state, self.recipe.train, self._peers, steps, counts)
         # DistributedDataParallel takes the mean over ranks, where the sum of the shares is wanted.
-        (ranks * (counts * len(batch.labels) / len(indices) * loss + penalty)).backward()
+        (ranks * (counts * score.weight / whole * score.mean + penalty)).backward()
         if counts:
-            self.count(loss + penalty, logits, batch.labels)
+            self.count(score, score.mean + penalty)
         self.update(batch, learning_rate)
 
-    def drain(self) -> Totals:
-        return Totals(*map(sum, zip(*self._peers.gather(tuple(super().drain())), strict=True)))
-
-    def _whole_penalty(self, state: Any, steps: int, counts: bool) -> Tensor | float:
-        """The whole batch's penalty, with a gradient for this rank's samples."""
-        if not self.penalizes:
-            return 0.0
-        is_rate = bool(self.recipe.train.rate_penalty)
-        # A rate penalty is not a mean over samples, so it needs each neuron's total over the whole batch.
-        own = (
-            [layer[ACTIVITY].sum(0) for layer in nn.tracked(state)]
-            if is_rate
-            else [steps * self.penalty(state)]
-        )
-        sums = [counts * torch.as_tensor(each) for each in own]
-        every_steps, every_sums = zip(
-            *self._peers.gather((counts * steps, [s.detach() for s in sums])), strict=True
-        )
-        # The last term is zero. It gives each total the gradient of this rank's part.
-        totals = [
-            sum(part.to(local.device) for part in parts) + (local - local.detach())
-            for local, *parts in zip(sums, *every_sums, strict=True)
-        ]
-        if not is_rate:
-            return totals[0] / max(sum(every_steps), 1)
-        step = torch.tensor([sum(every_steps)], device=totals[0].device)
-        return self.penalty([{ACTIVITY: total[None], "step": step} for total in totals])
+    def drain(self) -> Score:
+        return self._of_all_ranks(super().drain())
 
 
 class ShardTrainer(_Rank):
@@ -98,6 +90,7 @@ class ShardTrainer(_Rank):
         if recipe.train.memory:
             raise ValueError('train.memory does not combine with parallel.mode = "shard"')
         super().__init__(recipe, model)
+        self._peers = Peers()
         self.network = self._sharded = distributed.shard(model)
         self._shards = {n: m for n, m in self._sharded.named_children() if isinstance(m, distributed.Sharded)}
         # This rank's parameters go by the names that they have in the whole model.
@@ -118,7 +111,7 @@ class ShardTrainer(_Rank):
         self._collect()  # Every rank sees the same norm, so all of them get here at once.
         return super().blame(batch)
 
-    def drain(self) -> Totals:
+    def drain(self) -> Score:
         self._collect()
         return super().drain()
 
@@ -173,14 +166,14 @@ class PipelineTrainer(_Rank):
         for optimizer in self._pipeline.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate
-        self._pipeline.step(batch.x, (batch.labels, list(indices)), lengths=batch.lengths)
+        weight = self.task.weight_of(batch.labels)
+        self._pipeline.step(batch.x, (batch.labels, list(indices)), lengths=batch.lengths, weight=weight)
 
-    def drain(self) -> Totals:
+    def drain(self) -> Score:
         assert self._pipeline is not None
         self._pipeline.drain()
         self._pipeline.share_weights()
-        totals = super().drain()
-        return totals if self._peers is None else Totals(*self._peers.gather(tuple(totals))[-1])
+        return self._of_all_ranks(super().drain())  # Only the last stage has counted anything.
 
     def state(self) -> Tensors:
         assert self._pipeline is not None
@@ -208,10 +201,10 @@ class PipelineTrainer(_Rank):
             simulate=self.simulate,
         )
 
-    def _counted_loss(self, logits: Tensor, target: tuple[Tensor, list[int]]) -> Tensor:
-        loss = self.loss(logits, *target)
-        self.count(loss, logits, target[0])
-        if not math.isfinite(self.totals.loss):
+    def _counted_loss(self, outputs: Tensor, target: tuple[Tensor, list[int]]) -> Tensor:
+        score = self.score(outputs, *target)
+        self.count(score, loss := score.mean)
+        if not self.totals.loss.isfinite():
             raise FloatingPointError("the loss is not finite")
         return loss
 

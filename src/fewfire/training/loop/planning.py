@@ -13,7 +13,7 @@ from fewfire.training.loop.fit import calibrate, initial_model
 from fewfire.training.recipes.model_settings import SPIKING
 from fewfire.training.recipes.models import build_model, count_weights, device_of
 from fewfire.training.recipes.recipe import Recipe
-from fewfire.training.runs.run import running
+from fewfire.training.runs.evaluation import running
 
 ASSUMED_ACTIVITY = 0.05
 _ASSUMED_CLASSES = 10

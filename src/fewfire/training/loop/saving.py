@@ -8,7 +8,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fewfire.training.loop.trainer import BAR_DELAY, Log
+from fewfire.training.loop.trainer import BAR_DELAY
+from fewfire.training.loop.watchers import Log
 from fewfire.training.runs.progress import Progress
 from fewfire.training.runs.run import save_model
 

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from fewfire import nn
 from fewfire.data import Batch, Samples
 from fewfire.surrogate import Cutoff
-from fewfire.training.loop import health
+from fewfire.tasks import Score
+from fewfire.training.loop import health, penalties, transfer
 from fewfire.training.loop.optimizer import (
     Optimizer,
     clip,
@@ -24,23 +24,10 @@ from fewfire.training.loop.optimizer import (
 )
 from fewfire.training.recipes.models import to_device, within_memory
 from fewfire.training.recipes.recipe import Recipe
+from fewfire.training.runs.evaluation import score_within_memory
 from fewfire.training.runs.storage import Tensors
 
-Log = Callable[[str], None]
 BAR_DELAY = 1.0  # Seconds. A shorter epoch shows no progress bar, which would only flicker.
-
-
-class Totals(NamedTuple):
-    """Sums over samples."""
-
-    loss: float = 0.0
-    correct: int = 0
-    samples: int = 0
-
-    def entry(self, epoch: int) -> dict[str, Any]:
-        """The start of an epoch's record in a run's history."""
-        means = {"train_loss": self.loss / self.samples, "train_accuracy": self.correct / self.samples}
-        return {"epoch": epoch + 1, **means}
 
 
 class Trainer:
@@ -57,10 +44,12 @@ class Trainer:
 
     def __init__(self, recipe: Recipe, model: nn.Sequential) -> None:
         self.recipe, self.model = recipe, model
+        self.task = recipe.task_for(training=True)
+        transfer.freeze(model, recipe)
         self.network = within_memory(model, recipe)
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())  # Those that this process holds.
         self.optimizer = Optimizer(model.parameters(), recipe.train)
-        self.totals = Totals()
+        self.totals = Score()  # Of this epoch so far, with the penalties in its loss.
         self.penalizes = any(getattr(module, "track_activity", False) for module in model.modules())
 
     def share(self, indices: Sequence[int]) -> Sequence[int]:
@@ -70,15 +59,15 @@ class Trainer:
     def step(self, batch: Batch, indices: Sequence[int], learning_rate: float) -> None:
         """One update. `indices` are those of the whole batch, and `batch` holds this process's share."""
         self.optimizer.zero_grad()
-        logits, state = self.network(batch.x, lengths=batch.lengths)
-        loss = self.loss(logits, batch.labels, indices) + self.penalty(state)
+        score, state = self.run(batch, indices)
+        loss = score.mean + self.penalty(state)
         loss.backward()
-        self.count(loss, logits, batch.labels)
+        self.count(score, loss)
         self.update(batch, learning_rate)
 
-    def drain(self) -> Totals:
+    def drain(self) -> Score:
         """Ends an epoch: finishes all work, and leaves the whole weights in the leader's `model`."""
-        totals, self.totals = self.totals, Totals()
+        totals, self.totals = self.totals, Score()
         return totals
 
     def state(self) -> Tensors:
@@ -88,22 +77,26 @@ class Trainer:
     def load_state(self, tensors: Tensors) -> None:
         restore_state([self.optimizer], self.parameters, tensors)
 
-    def loss(self, logits: Tensor, labels: Tensor, indices: Sequence[int]) -> Tensor:
-        return cross_entropy(logits, labels, label_smoothing=self.recipe.train.label_smoothing)
+    def agree(self, stop: bool) -> bool:
+        """The leader's decision to end the run early, in every process."""
+        return stop
+
+    def run(self, batch: Batch, indices: Sequence[int]) -> tuple[Score, Any]:
+        """The forward pass: the batch's score, and the model's final state."""
+        if self.task.setup.per_step and self.recipe.train.memory:
+            return score_within_memory(self.network, self.task, batch)
+        outputs, state = self.network(batch.x, lengths=batch.lengths)
+        return self.score(outputs, batch.labels, indices), state
+
+    def score(self, outputs: Tensor, targets: Tensor, indices: Sequence[int]) -> Score:
+        return self.task.score(outputs, targets)
 
     def penalty(self, state: Any) -> Tensor | float:
-        settings = self.recipe.train
-        if not self.penalizes:
-            return 0.0
-        if settings.rate_penalty:
-            return settings.rate_penalty * nn.rate_penalty(state, settings.target_rate)
-        return settings.delta_penalty * nn.delta_penalty(state)
+        return penalties.penalty(state, self.recipe.train) if self.penalizes else 0.0
 
-    def count(self, loss: Tensor, logits: Tensor, labels: Tensor) -> None:
-        so_far, correct = self.totals, int((logits.argmax(1) == labels).sum())
-        self.totals = Totals(
-            so_far.loss + loss.item() * len(labels), so_far.correct + correct, so_far.samples + len(labels)
-        )
+    def count(self, score: Score, loss: Tensor) -> None:
+        """`loss` is the score's mean, with any penalty."""
+        self.totals += Score(loss.detach().cpu().double() * score.weight, score.weight, score.tally)
 
     def gradient_norm(self) -> Tensor:
         return gradient_norm(self.parameters.values())
@@ -115,8 +108,8 @@ class Trainer:
     def update(self, batch: Batch, learning_rate: float) -> None:
         """Clips and applies the gradient, unless it or the loss is not finite."""
         norm = self.gradient_norm()
-        if not math.isfinite(self.totals.loss + norm.item()):
-            what = "gradient" if math.isfinite(self.totals.loss) else "loss"
+        if not math.isfinite((loss := self.totals.loss.item()) + norm.item()):
+            what = "gradient" if math.isfinite(loss) else "loss"
             raise FloatingPointError(f"the {what} is not finite: {self.blame(batch)}")
         clip(self.parameters.values(), norm, self.recipe.train)
         self.optimizer.step(learning_rate)
@@ -128,8 +121,11 @@ def run_epoch(
     epoch: int,
     bar: bool = False,
     after_step: Callable[[], None] = lambda: None,
-) -> Totals:
-    """Everything random is a function of the seed and the epoch, so a save needs no generator's state."""
+) -> dict[str, Any]:
+    """Returns the start of the epoch's entry in a run's history.
+
+    Everything random is a function of the seed and the epoch, so a save needs no generator's state.
+    """
     from tqdm import tqdm
 
     settings, model = trainer.recipe.train, trainer.model
@@ -147,7 +143,7 @@ def run_epoch(
         if settings.anneal and isinstance(cut := getattr(layer, "surrogate", None), Cutoff)
     }
     hidden = None if bar else True  # None hides the bar unless it goes to a terminal.
-    model.train()
+    transfer.start_training(model, trainer.recipe)
     try:
         with tqdm(groups, f"epoch {epoch + 1}", leave=False, delay=BAR_DELAY, disable=hidden) as shown:
             for update, (indices, batch) in enumerate(zip(shown, batches, strict=True), epoch * len(groups)):
@@ -156,10 +152,12 @@ def run_epoch(
                 rate = learning_rate(settings, update, settings.epochs * len(groups))
                 trainer.step(to_device(batch, trainer.recipe), indices, rate)
                 after_step()
-        return trainer.drain()
+        totals = trainer.drain()
     finally:
         for layer, cut in cutoffs.items():
             layer.surrogate = cut
+    figures = {"loss": totals.loss.item() / totals.weight, **trainer.task.metrics(totals.tally)}
+    return {"epoch": epoch + 1, **{f"train_{name}": value for name, value in figures.items()}}
 
 
 def _prefetched(samples: Samples, groups: Iterable[Sequence[int]]) -> Iterator[Batch]:

@@ -61,8 +61,10 @@ def build_model(recipe: Recipe) -> nn.Sequential:
     The recipe must list its classes, as the one in a run does.
     """
     settings, widths = recipe.model, widths_of(recipe)
-    if not recipe.data.classes:
-        raise ValueError("expected the recipe to list data.classes; fewfire.data.load finds them")
+    if not (task := recipe.task_for()).setup.names:
+        raise ValueError(
+            "expected the recipe to list data.classes or data.targets; fewfire.data.load finds them"
+        )
     if (weights := count_weights(recipe)) > MAX_WEIGHTS:
         raise ValueError(
             f"layers of {widths} units need about {weights:,} weights, over the limit of "
@@ -73,15 +75,14 @@ def build_model(recipe: Recipe) -> nn.Sequential:
         modules.append(_hidden_layer(recipe, inputs, units))
         if settings.dropout and settings.cell not in FIRING:
             modules.append(torch.nn.Dropout(settings.dropout))
-    return nn.Sequential(*modules, build_readout(settings, len(recipe.data.classes)))
+    return nn.Sequential(*modules, build_readout(settings, task.outputs, task.setup.per_step))
 
 
-def build_readout(settings: ModelSettings, classes: int) -> nn.Readout:
+def build_readout(settings: ModelSettings, classes: int, per_step: bool = False) -> nn.Readout:
     if classes > MAX_CLASSES:
         raise ValueError(f"found {classes:,} classes, over the limit of {MAX_CLASSES:,}; check the labels")
-    return nn.Readout(
-        settings.hidden[-1], classes, reduce=settings.readout, beta=settings.readout_beta, bias=True
-    )
+    reduce = "none" if per_step else settings.readout
+    return nn.Readout(settings.hidden[-1], classes, reduce=reduce, beta=settings.readout_beta, bias=True)
 
 
 def within_memory(model: torch.nn.Module, recipe: Recipe) -> torch.nn.Module:

@@ -14,7 +14,8 @@ from fewfire import _schema
 from fewfire._atomic import write_atomically
 from fewfire._schema import meanings, suggest
 from fewfire.data import MAX_STEPS, Settings
-from fewfire.training.recipes import toml
+from fewfire.tasks import Task
+from fewfire.training.recipes import task_settings, toml
 from fewfire.training.recipes.model_settings import DELTA, ModelSettings
 from fewfire.training.recipes.settings import ParallelSettings, TrainSettings
 
@@ -30,6 +31,7 @@ _KEYS = {
     "model": tuple(ModelSettings.__dataclass_fields__),
     "data": ("path", *Settings.__dataclass_fields__),
     "parallel": tuple(ParallelSettings.__dataclass_fields__),
+    "task": task_settings.keys(),
 }
 
 
@@ -42,20 +44,26 @@ class Recipe:
     train: TrainSettings
     path: str = ""
     parallel: ParallelSettings = dataclasses.field(default_factory=ParallelSettings)
+    task: Task = task_settings.DEFAULT
 
     @staticmethod
-    def read(source: PathLike) -> Recipe:
-        """The built-in recipe of that name, or the one in that TOML file."""
+    def read(source: PathLike, task: Task | None = None) -> Recipe:
+        """The built-in recipe of that name, or the one in that TOML file, which may name your own `task`."""
         file = locate(source)
         try:
-            recipe = Recipe.from_dict(toml.read(file))
+            recipe = Recipe.from_dict(toml.read(file), task)
         except ValueError as error:
             raise ValueError(f"{source}: {error}") from None
-        path = recipe.path and os.path.abspath(file.parent / os.path.expanduser(recipe.path))
-        return dataclasses.replace(recipe, path=path)
+        path, origin = (
+            name and os.path.abspath(file.parent / os.path.expanduser(name))
+            for name in (recipe.path, recipe.train.start_from)
+        )
+        return dataclasses.replace(
+            recipe, path=path, train=dataclasses.replace(recipe.train, start_from=origin)
+        )
 
     @staticmethod
-    def from_dict(values: Mapping[str, Any]) -> Recipe:
+    def from_dict(values: Mapping[str, Any], task: Task | None = None) -> Recipe:
         """From `{"data": {...}, "model": {...}, "train": {...}}`. Only `data.source` is required."""
         sections = _checked_sections(values)
         data, model = sections["data"], sections["model"]
@@ -75,7 +83,9 @@ class Recipe:
         for section, key in idle:
             del sections[section][key]
         train, parallel = TrainSettings(**sections["train"]), ParallelSettings(**sections["parallel"])
-        return Recipe(Settings.of(**data), ModelSettings(**model), train, path, parallel)
+        task = task_settings.from_values(sections["task"], task)
+        task_settings.check_keep(task, train.keep)
+        return Recipe(Settings.of(**data), ModelSettings(**model), train, path, parallel, task)
 
     def replace(self, changes: Mapping[str, Any]) -> Recipe:
         """A copy with changes such as `{"model.cell": "egru", "epochs": 5}`."""
@@ -85,23 +95,39 @@ class Recipe:
             del values[section][key]
         if (cell in DELTA) != (self.model.cell in DELTA):  # The two kinds of threshold share only a name.
             values["model"].pop("threshold", None)
+        if "task.kind" in named:
+            new = task_settings.from_values({"kind": named["task.kind"]}, self.task)
+            values["task"] = task_settings.carried_over(self.task, new)
         for name, value in named.items():
             section, key = name.split(".")
-            if key == "path" and isinstance(value, str | os.PathLike) and value:
+            if key in ("path", "start_from") and isinstance(value, str | os.PathLike) and value:
                 value = os.path.abspath(os.path.expanduser(value))
             values.setdefault(section, {})[key] = value
-        return Recipe.from_dict(values)
+        return Recipe.from_dict(values, self.task)
+
+    def with_task(self, task: Task) -> Recipe:
+        """A copy for this task. Keys that the task leaves at their defaults keep the recipe's values."""
+        return Recipe.from_dict(self.to_dict() | {"task": task_settings.carried_over(self.task, task)}, task)
+
+    def task_for(self, training: bool = False) -> Task:
+        """The task, set up for this recipe's data. Only training smooths the labels."""
+        smoothing = self.train.label_smoothing if training else 0.0
+        return self.task.on(
+            task_settings.setup_of(self.data)._replace(training=training, smoothing=smoothing)
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting that applies, such that `Recipe.from_dict(r.to_dict()) == r`."""
         data = {"source": self.data.source} | ({"path": self.path} if self.path else {})
         sections = {name: _schema.values(each, self.model.cell) for name, each in self._sections().items()}
-        return {"version": VERSION, "data": data | self.data.to_dict(), **sections}
+        task = {} if self.task == task_settings.DEFAULT else {"task": task_settings.to_values(self.task)}
+        return {"version": VERSION, "data": data | self.data.to_dict(), **task, **sections}
 
     def to_toml(self) -> str:
         """The text of a recipe file, with a comment on each setting."""
         comments = {name: meanings(each, self.model.cell) for name, each in self._sections().items()}
         comments["data"] = self.data.describe() | {"path": "the data's folder or list, relative to this file"}
+        comments |= {} if self.task == task_settings.DEFAULT else {"task": task_settings.comments(self.task)}
         return toml.write(self.to_dict(), comments)
 
     def write(self, file: PathLike) -> None:
@@ -113,9 +139,9 @@ class Recipe:
         return {"model": self.model, "train": self.train, **parallel}
 
 
-def saved_recipe(values: Mapping[str, Any]) -> Recipe:
+def saved_recipe(values: Mapping[str, Any], task: Task | None = None) -> Recipe:
     """The recipe in a run's files. One that has no `data.max_steps` was trained on whole recordings."""
-    return Recipe.from_dict({**values, "data": {"max_steps": MAX_STEPS, **values["data"]}})
+    return Recipe.from_dict({**values, "data": {"max_steps": MAX_STEPS, **values["data"]}}, task)
 
 
 def locate(source: PathLike) -> Path:
@@ -139,6 +165,8 @@ def with_full_keys(changes: Mapping[str, Any] | None) -> dict[str, Any]:
 def _full_key(name: str) -> str:
     """`name` as section.key. A misspelt name raises and suggests the nearest."""
     section, _, key = name.rpartition(".")
+    if section == "task":  # Each task has keys of its own, and checks them.
+        return name
     homes = [home for home, keys in _KEYS.items() if key in keys]
     if homes and (not section or section in homes):
         return f"{section or homes[0]}.{key}"

@@ -29,13 +29,16 @@ class TrainSettings:
     rate_penalty: float = key(0.0, "weight of the mean of (firing rate - target_rate)^2", (0.0, 1e9), FIRING)
     target_rate: float = key(0.0, "in spikes a neuron and step", (0.0, 1.0), FIRING)
     delta_penalty: float = key(0.0, "weight of the mean size of the hidden changes sent", (0.0, 1e9), DELTA)
-    keep: str = key(
-        "loss", 'keep the epoch with the best validation "loss" or "accuracy"', ("loss", "accuracy")
-    )
+    keep: str = key("loss", 'keep the epoch with the best validation "loss", or figure such as "accuracy"')
     seed: int = key(0, "decides the first weights, the order of samples and all noise", (0, 2**63 - 1))
     memory: str = key("", 'recompute steps to fit a budget such as "256MB"; empty for none')
     device: str = key("cpu", "a torch device, such as cpu or cuda")
     backend: str = key("auto", "auto, cpu, triton or reference", ("auto", "cpu", "triton", "reference"))
+    patience: int = key(0, "stop after this many epochs without a better one; 0 not to", (0, 10**6))
+    tensorboard: bool = key(False, "also log each epoch for TensorBoard, in the run's folder")
+    start_from: str = key("", "a trained run whose weights to begin with, relative to this file")
+    new_head: bool = key(False, "with start_from: a fresh readout, even for the same classes or targets")
+    freeze: tuple[int, ...] = key((), "the layers, numbered from 0, that are not trained", (0, 2**16))
 
     def __post_init__(self) -> None:
         check(self, "train.")

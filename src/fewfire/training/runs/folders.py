@@ -14,6 +14,7 @@ MEMORY = "exemplars.safetensors"
 RECIPE = "recipe.toml"
 METRICS = "metrics.json"
 REPORT = "report.html"
+TENSORBOARD = "tensorboard"
 _FILES = (STATE, MODEL, MEMORY, RECIPE, METRICS, REPORT)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,16 +13,18 @@ from typing import Any
 
 import torch
 
-from fewfire.data import Splits
+from fewfire.data import FITTED, Splits
+from fewfire.tasks import Task
+from fewfire.training.recipes import task_settings
 from fewfire.training.recipes.recipe import Recipe, saved_recipe
 from fewfire.training.runs import folders, storage
 from fewfire.training.runs.storage import Tensors
 
 # Settings that a resumed run may change, since the updates made so far do not depend on them.
 _MAY_CHANGE = {"data.path", "train.epochs", "train.device", "train.backend", "train.memory"}
-_MAY_CHANGE |= {"parallel.workers", "parallel.timeout"}
+_MAY_CHANGE |= {"parallel.workers", "parallel.timeout", "train.patience", "train.tensorboard"}
 # Settings that the run learnt from its data, where the recipe that it began with left them empty.
-_FITTED = {"data.classes", "data.mean", "data.deviation", "data.max_steps", "data.sensor"}
+_FITTED = {f"data.{name}" for name in FITTED} | {"task.class_weights"}
 
 
 @dataclass
@@ -45,10 +48,10 @@ class Progress:
         storage.save(folder / folders.STATE, "resume", tensors, info)
 
     @staticmethod
-    def load(folder: Path) -> Progress:
+    def load(folder: Path, task: Task | None = None) -> Progress:
         tensors, info = storage.load(folder / folders.STATE, "resume")
         info |= {group: storage.unpack(tensors, group) for group in ("weights", "best", "trainer")}
-        return Progress(saved_recipe(info.pop("recipe")), **info)
+        return Progress(saved_recipe(info.pop("recipe"), task), **info)
 
     def resumed(self, recipe: Recipe, changes: Mapping[str, Any]) -> Progress:
         """This progress under `recipe` with `changes`, which must describe the same training."""
@@ -76,15 +79,18 @@ class Progress:
     def record(self, entry: dict[str, Any]) -> bool:
         """Adds an epoch, and says whether it is the best so far. Without validation data, the last is."""
         self.history.append(entry)
-        has_rival = self.best_epoch > 0 and "validation_accuracy" in entry
+        has_rival = self.best_epoch > 0 and "validation_loss" in entry
         if has_rival and self._merit(entry) <= self._merit(self.history[self.best_epoch - 1]):
             return False
         self.best_epoch, self.best = len(self.history), self.weights
         return True
 
     def _merit(self, entry: Mapping[str, Any]) -> tuple[float, float]:
-        accuracy = entry["validation_accuracy"] if self.recipe.train.keep == "accuracy" else 0.0
-        return accuracy, -entry["validation_loss"]
+        """The figure that `train.keep` names, with the loss to break a tie."""
+        kept = [figure for figure in self.recipe.task.figures if figure.name == self.recipe.train.keep]
+        if not kept or (value := entry[f"validation_{kept[0].name}"]) is None:
+            return -math.inf, -entry["validation_loss"]
+        return value if kept[0].higher else -value, -entry["validation_loss"]
 
 
 def fingerprint(splits: Splits) -> str:
@@ -95,5 +101,6 @@ def fingerprint(splits: Splits) -> str:
 
 def _flat(recipe: Recipe) -> dict[str, Any]:
     values = recipe.to_dict() | {"parallel": dataclasses.asdict(recipe.parallel)}
-    sections = ("data", "model", "train", "parallel")
+    values["task"] = task_settings.to_values(recipe.task)
+    sections = ("data", "task", "model", "train", "parallel")
     return {f"{name}.{key}": v for name in sections for key, v in values[name].items()}

@@ -2,53 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
-import math
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
-from fewfire import data, engine, nn
-from fewfire.data import Batch, Samples, natural
-from fewfire.training.recipes.capacity import explaining_memory
-from fewfire.training.recipes.models import build_model, device_of, to_device, within_memory
+from fewfire import data, nn
+from fewfire.data import Batch, Samples
+from fewfire.tasks import Task
+from fewfire.training.recipes.models import build_model, device_of
 from fewfire.training.recipes.recipe import PathLike, Recipe, saved_recipe
 from fewfire.training.runs import folders, storage
+from fewfire.training.runs.evaluation import Evaluation, evaluate, outputs
 from fewfire.training.runs.memory import Memory
-
-_LEAST_BATCH = 64  # Without gradients, a larger batch than training's costs little memory.
-_Z_95 = 1.959964  # A normal variable lies within this many deviations of its mean 95% of the time.
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """`confusion[i][j]` counts the samples of class i that were taken for class j.
-
-    `groups` has the `"accuracy"` and the number of `"samples"` of each group, if `data.group` is set.
-    """
-
-    accuracy: float
-    loss: float
-    samples: int
-    classes: tuple[str, ...]
-    confusion: list[list[int]]
-    groups: dict[str, dict[str, float]] = field(default_factory=dict)
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """Wilson's 95% interval for the accuracy, which unlike the normal one holds near 0 and 100%."""
-        p, k = self.accuracy, _Z_95**2 / self.samples
-        reach = math.sqrt(k * p * (1 - p) + k**2 / 4)
-        return max((p + k / 2 - reach) / (1 + k), 0.0), min((p + k / 2 + reach) / (1 + k), 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +34,11 @@ class Run:
     @property
     def classes(self) -> tuple[str, ...]:
         return self.recipe.data.classes
+
+    @property
+    def task(self) -> Task:
+        """The recipe's task, set up for its data: `task.decode(outputs)` gives predictions."""
+        return self.recipe.task_for()
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -110,70 +87,35 @@ class Run:
             scores = outputs(self.model, self.recipe, batches())
         except MemoryError as error:
             raise MemoryError(f"out of memory on {read[-1] if read else 'no file'}; cut it up") from error
-        return torch.cat(scores).softmax(1) if scores else torch.empty(0, len(self.classes))
+        return self.task.decode(torch.cat(scores)) if scores else torch.empty(0, len(self.classes))
 
 
-def load_run(folder: PathLike, *, device: str = "cpu", backend: str = "auto") -> Run:
-    """Loads the best model so far of the run in `folder`. It needs only `model.safetensors`."""
-    path = Path(folder).expanduser()
+def load_run(
+    folder: PathLike, *, device: str = "cpu", backend: str = "auto", task: Task | None = None
+) -> Run:
+    """Loads the best model so far of the run in `folder`. It needs only `model.safetensors`.
+
+    A run holds no code, so one that was trained with a `task` of your own needs that task again.
+    """
+    home, weights, values = read_model(Path(folder).expanduser())
+    recipe = saved_recipe(values, task).replace({"device": device, "backend": backend})
+    with torch.random.fork_rng(devices=[]):
+        model = build_model(recipe)
+    model.load_state_dict(weights)
+    return Run(home, recipe, model.to(device_of(recipe)).eval())
+
+
+def read_model(path: Path) -> tuple[Path, storage.Tensors, dict[str, Any]]:
+    """The run's folder, its weights, and its recipe as plain values."""
     file = path if path.is_file() and path.suffix == ".safetensors" else path / folders.MODEL
     if not file.is_file():
         hint = "; no epoch has finished, so train with --resume" if (path / folders.STATE).exists() else ""
         raise FileNotFoundError(
-            f"found no trained run in {folder}: expected a folder with {folders.MODEL}{hint}"
+            f"found no trained run in {path}: expected a folder with {folders.MODEL}{hint}"
         )
     weights, info = storage.load(file, "model")
-    recipe = saved_recipe(info["recipe"]).replace({"device": device, "backend": backend})
-    with torch.random.fork_rng(devices=[]):
-        model = build_model(recipe)
-    model.load_state_dict(weights)
-    return Run(file.parent, recipe, model.to(device_of(recipe)).eval())
+    return file.parent, weights, info["recipe"]
 
 
 def save_model(folder: Path, recipe: Recipe, weights: storage.Tensors) -> None:
     storage.save(folder / folders.MODEL, "model", weights, {"recipe": recipe.to_dict()})
-
-
-@contextlib.contextmanager
-def running(recipe: Recipe) -> Iterator[None]:
-    """Selects the recipe's backend, and leaves torch's generator as it was."""
-    device = device_of(recipe)
-    devices = [] if device.type == "cpu" else [device]
-    with (
-        explaining_memory(recipe),
-        torch.random.fork_rng(devices, device_type=device.type),
-        engine.backend(recipe.train.backend),
-    ):
-        yield
-
-
-def in_batches(samples: Samples, recipe: Recipe) -> Iterator[Batch]:
-    size = recipe.train.batch_size if recipe.train.memory else max(recipe.train.batch_size, _LEAST_BATCH)
-    for start in range(0, len(samples), size):
-        yield samples.batch(range(start, min(start + size, len(samples))))
-
-
-@torch.no_grad()
-def outputs(model: nn.Sequential, recipe: Recipe, batches: Iterable[Batch]) -> list[Tensor]:
-    network = within_memory(model, recipe).eval()
-    with running(recipe):
-        moved = (to_device(batch, recipe) for batch in batches)
-        return [network(batch.x, lengths=batch.lengths)[0].cpu() for batch in moved]
-
-
-def evaluate(model: nn.Sequential, recipe: Recipe, samples: Samples) -> Evaluation:
-    if len(samples) == 0:
-        raise ValueError("there are no samples to evaluate; see data.test and data.validation in the recipe")
-    with explaining_memory(recipe, samples):
-        logits, labels = torch.cat(outputs(model, recipe, in_batches(samples, recipe))), samples.labels
-    classes, chosen = len(samples.classes), logits.argmax(1)
-    confusion = torch.bincount(labels * classes + chosen, minlength=classes**2).view(classes, -1)
-    accuracy, loss = int(confusion.trace()) / len(samples), cross_entropy(logits, labels).item()
-    groups = _by_group(samples.groups, (chosen == labels).tolist())
-    return Evaluation(accuracy, loss, len(samples), samples.classes, confusion.tolist(), groups)
-
-
-def _by_group(groups: list[str], correct: list[bool]) -> dict[str, dict[str, float]]:
-    sizes = Counter(filter(None, groups))
-    hits = Counter(group for group, right in zip(groups, correct, strict=True) if right)
-    return {g: {"accuracy": hits[g] / sizes[g], "samples": sizes[g]} for g in sorted(sizes, key=natural)}

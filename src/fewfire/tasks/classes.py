@@ -1,0 +1,96 @@
+"""Tasks whose targets are classes: one for a recording, or one for each step."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fewfire._schema import key
+from fewfire.tasks.task import Figure, Setup, Tally, Task
+
+# Where accuracy and balanced accuracy differ by less, the other figures would only lengthen the line.
+_TELLING_DIFFERENCE = 0.005
+
+
+@dataclasses.dataclass(frozen=True)
+class Classify(Task):
+    """One class for each recording or window, by cross-entropy.
+
+    Balanced accuracy is the mean recall of the classes that occur. F1 is the mean F1 of the classes that
+    occur or are predicted. Both are as scikit-learn defines them.
+    """
+
+    kind = "classify"
+    figures = (
+        Figure("accuracy", "accuracy", "{:.1%}"),
+        Figure("balanced_accuracy", "balanced accuracy", "{:.1%}", headline=False),
+        Figure("f1", "F1", "{:.1%}", headline=False),
+    )
+
+    balance: bool = key(False, "weight each class by the inverse of its share of the training data")
+    class_weights: tuple[float, ...] = key((), "a weight for each class; balance fills it in if it is empty")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(0 < weight < torch.inf for weight in self.class_weights):
+            raise ValueError(f"expected task.class_weights to be positive, got {list(self.class_weights)}")
+
+    def on(self, setup: Setup) -> Self:
+        if self.class_weights and len(self.class_weights) != len(setup.names):
+            raise ValueError(
+                f"expected task.class_weights to have a weight for each of {list(setup.names)}, "
+                f"got {len(self.class_weights)} weights"
+            )
+        return super().on(setup)
+
+    def fitted(self, targets: Tensor) -> Self:
+        if self.class_weights or not self.balance:
+            return self
+        counts = targets[self.present(targets)].bincount(minlength=len(self.setup.names)).clamp(min=1)
+        weights = counts.sum() / (len(counts) * counts.double())
+        return self.replace(class_weights=tuple(float(f"{weight:.6g}") for weight in weights.tolist()))
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        weights = outputs.new_tensor(self.class_weights) if self.class_weights else None
+        return cross_entropy(outputs, targets, weights, label_smoothing=self.setup.smoothing)
+
+    def weight(self, targets: Tensor) -> float:
+        if not self.class_weights:
+            return len(targets)
+        return torch.tensor(self.class_weights, dtype=torch.float64)[targets.cpu()].sum().item()
+
+    def tally(self, outputs: Tensor, targets: Tensor) -> Tally:
+        classes, chosen = outputs.shape[1], outputs.argmax(1)
+        counted = {"true": targets, "chosen": chosen, "right": targets[chosen == targets]}
+        tally = {name: labels.bincount(minlength=classes) for name, labels in counted.items()}
+        if not self.setup.training:  # The matrix grows with the square, which would slow each update.
+            tally["confusion"] = (targets * classes + chosen).bincount(minlength=classes**2).view(classes, -1)
+        return tally
+
+    def metrics(self, tally: Tally) -> dict[str, float | None]:
+        true, chosen, right = (tally[name].double() for name in ("true", "chosen", "right"))
+        return {
+            "accuracy": (right.sum() / true.sum()).item(),
+            "balanced_accuracy": (right / true).nanmean().item(),
+            "f1": (2 * right / (true + chosen)).nanmean().item(),
+        }
+
+    def details(self, tally: Tally) -> dict[str, Any]:
+        return {"confusion": tally["confusion"].tolist()} if "confusion" in tally else {}
+
+    def shown(self, metrics: Mapping[str, float | None]) -> list[Figure]:
+        figures = super().shown(metrics)
+        difference = abs((metrics.get("accuracy") or 0) - (metrics.get("balanced_accuracy") or 0))
+        if self.class_weights or self.setup.per_step or difference >= _TELLING_DIFFERENCE:
+            return figures
+        return [figure for figure in figures if figure not in Classify.figures[1:]]
+
+
+class LabelSteps(Classify):
+    """A class for each step. The loss and the figures are those of `Classify`, with steps for samples."""
+
+    kind = "label-steps"
+    reads = "step-classes"

@@ -1,0 +1,91 @@
+"""Starts a run from another run's weights, and keeps chosen layers as they are."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from fewfire import data, nn
+from fewfire.training.recipes.models import label
+from fewfire.training.recipes.recipe import Recipe
+from fewfire.training.runs import storage
+from fewfire.training.runs.run import read_model
+
+# What a run learnt of its inputs and of its targets. Weights only make sense on data that is scaled alike.
+_OF_INPUTS = {"deviation": ("mean", "deviation"), "sensor": ("sensor",)}
+
+
+class Origin(NamedTuple):
+    """The run that `train.start_from` names. Its task is not needed, and may be one that is unknown here."""
+
+    folder: str
+    weights: storage.Tensors
+    values: dict[str, Any]  # Its recipe.
+
+    @staticmethod
+    def of(recipe: Recipe) -> "Origin | None":
+        if not (folder := recipe.train.start_from):
+            return None
+        try:
+            _, weights, values = read_model(Path(folder))
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"train.start_from: {error}") from None
+        return Origin(folder, weights, values)
+
+    def scaled_alike(self, settings: data.Settings) -> data.Settings:
+        """`settings` with the scaling of the run's inputs, where they would otherwise fit their own."""
+        theirs, applying = self.values["data"], settings.to_dict()
+        unset = (names for key, names in _OF_INPUTS.items() if key in applying and not applying[key])
+        return dataclasses.replace(
+            settings, **{n: theirs[n] for names in unset for n in names if n in theirs}
+        )
+
+    def load_into(self, model: nn.Sequential, recipe: Recipe) -> bool:
+        """Copies the weights, and says whether the head's were among them."""
+        ours, theirs = recipe.to_dict(), self.values
+        for name, value in data.encoding_of(recipe.data).items():
+            if name not in ("steps", *data.FITTED) and theirs["data"].get(name, value) != value:
+                raise ValueError(
+                    f"cannot start from {self.folder}, whose inputs were encoded with data.{name} = "
+                    f"{theirs['data'][name]!r}, not {value!r}"
+                )
+        alike = all(ours["data"].get(name) == theirs["data"].get(name) for name in ("classes", "targets"))
+        keeps_head = alike and not recipe.train.new_head
+        wanted = {n: t for n, t in model.state_dict().items() if keeps_head or _layer(n) != len(model) - 1}
+        head = max(map(_layer, self.weights))
+        found = {n: t for n, t in self.weights.items() if keeps_head or _layer(n) != head}
+        for name in (*wanted, *found):
+            shapes = [list(part[name].shape) if name in part else "none" for part in (found, wanted)]
+            if shapes[0] != shapes[1]:
+                changed = [k for k, v in theirs["model"].items() if ours["model"].get(k) != v]
+                hint = f"; it has model.{changed[0]} = {theirs['model'][changed[0]]!r}" if changed else ""
+                raise ValueError(
+                    f"cannot start from {self.folder}: its {name} is {shapes[0]}, and this model's is "
+                    f"{shapes[1]}{hint}"
+                )
+        model.load_state_dict(found, strict=keeps_head)
+        return keeps_head
+
+
+def _layer(name: str) -> int:
+    return int(name.partition(".")[0])
+
+
+def freeze(model: nn.Sequential, recipe: Recipe) -> None:
+    if (last := max(recipe.train.freeze, default=0)) >= len(model):
+        layers = ", ".join(label(model, name) for name, _ in model.named_children())
+        raise ValueError(f"train.freeze names layer {last}, and the model has {layers}")
+    for index in recipe.train.freeze:
+        model[index].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError(f"train.freeze = {list(recipe.train.freeze)} leaves nothing to train")
+
+
+def start_training(model: nn.Sequential, recipe: Recipe) -> None:
+    """Training mode, except that a frozen layer's batch norm keeps its statistics too."""
+    model.train()
+    for index in recipe.train.freeze:
+        for module in model[index].modules():
+            if isinstance(module, torch.nn.BatchNorm1d):
+                module.eval()
