@@ -219,7 +219,7 @@ def test_no_split_of_the_queue_changes_a_bit(kind, batch, monkeypatch):
     """Many more threads than cores, so that tasks overtake one another, with one launch or several."""
     monkeypatch.setattr(forward_layout, "BLOCK_ROWS", (8, 8))
     monkeypatch.setattr(backward_layout, "BLOCK_ROWS", (20, 20))
-    monkeypatch.setattr(threads, "_WORK_FOR_A_THREAD", 1)
+    monkeypatch.setattr(threads, "WORK_FOR_A_THREAD", 1)
     monkeypatch.setattr(chain, "_PART_COST", 1)
     options = {"recurrent": True} if kind is ff.nn.AdLIF else {}
     model = ff.nn.Sequential(kind(30, 150, **options), kind(150, 70, **options))

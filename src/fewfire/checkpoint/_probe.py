@@ -196,7 +196,7 @@ def probe(problem: Problem, state: Any, backward: bool) -> tuple[Costs, Timing]:
         weights=weights,
         gradients=gradients,
         snapshot=backward * snapshot,
-        step=step,
+        step=step + most.passing_step,
         entries=entries / span,
         slots=many.slots / long,
         entry=(most.entry + most.passing_entry * share) or _FULL_ENTRY_BYTES,

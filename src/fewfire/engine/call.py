@@ -129,6 +129,7 @@ class Footprint(NamedTuple):
     block_step: float = 0  # Scratch for each step, up to so many:
     block_steps: float = 0
     record: int = 0  # The one tensor of bytes that they save, if any. Unlike others, it gets no gradient.
+    passing_step: float = 0  # Scratch for each step, however many there are.
 
 
 def running(lengths: Tensor, steps: int) -> Tensor:

@@ -1,5 +1,7 @@
 """The CPU backend: one shared time loop, with each cell compiled into it. docs/developing.md explains it."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,10 +9,11 @@ from torch import Tensor
 
 from fewfire.cells import Cell, Currents, Emission, Step
 from fewfire.connections import Connection
-from fewfire.engine.call import Call
+from fewfire.engine.call import Call, Footprint, Result
+from fewfire.engine.cpu import bands
+from fewfire.engine.cpu.passes import function
 from fewfire.engine.cpu.passes.dropout import dropout_scale
-from fewfire.engine.cpu.passes.footprint import footprint
-from fewfire.engine.cpu.passes.function import run
+from fewfire.engine.cpu.passes.footprint import footprint as stack_footprint
 from fewfire.engine.cpu.products import PRODUCTS
 from fewfire.engine.incoming import missed_by_kernels
 from fewfire.engine.pooling import pool_events
@@ -39,11 +42,25 @@ def declines(dtype: torch.dtype, device: torch.device) -> Exception | None:
 
 
 def has_products(connection: Connection) -> bool:
-    return type(connection) in PRODUCTS
+    return type(connection) in PRODUCTS or type(connection) in bands.KINDS
 
 
 def fuses(call: Call) -> bool:
-    return call.norm is None and all(map(has_products, call.connections))
+    return _stacks(call) or bands.fuses(call)
+
+
+def _stacks(call: Call) -> bool:
+    return call.norm is None and all(type(connection) in PRODUCTS for connection in call.connections)
+
+
+def run(calls: Sequence[Call]) -> list[Result]:
+    if bands.fuses(calls[0]):
+        return [bands.run(calls[0])]
+    return function.run(list(itertools.takewhile(_stacks, calls)))
+
+
+def footprint(calls: Sequence[Call]) -> Footprint:
+    return bands.footprint(calls[0]) if bands.fuses(calls[0]) else stack_footprint(calls)
 
 
 def _list_nonzeros(state: Any, currents: Currents, constants: Any) -> Step:

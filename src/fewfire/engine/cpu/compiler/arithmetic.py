@@ -16,6 +16,7 @@ _ARITHMETIC = {
     ast.Add: (operator.add, "add", "fadd"),
     ast.Sub: (operator.sub, "sub", "fsub"),
     ast.Mult: (operator.mul, "mul", "fmul"),
+    ast.Div: (operator.truediv, None, "fdiv"),
     ast.FloorDiv: (operator.floordiv, "udiv", None),
     ast.Mod: (operator.mod, "urem", None),
     ast.BitAnd: (operator.and_, "and_", None),
@@ -110,7 +111,9 @@ class Code:
         offset = self.integer(self.binary(ast.Mult, count, size or size_of(pointer.element)))
         return Pointer(self.builder.gep(pointer.address, [offset]), pointer.element)
 
-    def item(self, pointer: Pointer, index: Any) -> Any:
+    def item(self, pointer: Pointer | tuple[Any, ...], index: Any) -> Any:
+        if isinstance(pointer, tuple):
+            return pointer[index]
         place = self.advance(pointer, index)
         if hasattr(pointer.element, "_fields"):
             return place

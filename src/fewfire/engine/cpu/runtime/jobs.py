@@ -11,7 +11,7 @@ A row is one step of one sample. Strides count elements.
 from typing import Any, NamedTuple
 
 from fewfire.engine.cpu.compiler.language import Bytes, Floats, Function, Ints, Longs, prefetch
-from fewfire.engine.cpu.compiler.vectors import filled, lanes, load, store
+from fewfire.engine.cpu.compiler.vectors import filled, lanes, load, store, transpose_square
 
 
 class Span(NamedTuple):
@@ -107,3 +107,17 @@ def clear(target: Floats, count: int) -> None:
     for k in range(0, whole, lanes()):
         store(target + k, filled(lanes(), 0))
     store(target + whole, filled(lanes(), 0), count - whole)
+
+
+def transpose(out: Floats, stride: int, source: Floats, source_stride: int, rows: int, columns: int) -> None:
+    """`out` has so many rows and columns."""
+    whole_rows, whole_columns = rows & -lanes(), columns & -lanes()
+    for line in range(0, whole_columns, 16):  # Whole cache lines, as a second visit may find them gone.
+        for row in range(0, whole_rows, lanes()):
+            for c in range(line, min(line + 16, whole_columns), lanes()):
+                transpose_square(
+                    out + (row * stride + c), stride, source + (c * source_stride + row), source_stride
+                )
+    for column in range(columns):
+        for left in range(whole_rows if column < whole_columns else 0, rows):
+            out[left * stride + column] = source[column * source_stride + left]

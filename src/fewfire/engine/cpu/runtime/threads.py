@@ -14,7 +14,7 @@ import torch
 
 from fewfire.engine.protocol import FallbackWarning
 
-_WORK_FOR_A_THREAD = 100_000  # Multiply-adds: about the cost of waking one.
+WORK_FOR_A_THREAD = 100_000  # Multiply-adds: about the cost of waking one.
 _OMP_PAUSE_SOFT = 1
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _callback = functools.cache(_Callback)
@@ -56,7 +56,7 @@ def _survive_forks(torch_library: ctypes.CDLL) -> None:
 
 def workers(work: int, most: int) -> int:
     """How many threads to give `work` multiply-adds that split into at most `most` parts."""
-    return max(1, min(torch.get_num_threads(), most, work // _WORK_FOR_A_THREAD))
+    return max(1, min(torch.get_num_threads(), most, work // WORK_FOR_A_THREAD))
 
 
 @functools.cache

@@ -9,8 +9,8 @@ registers.
 from typing import NamedTuple
 
 from fewfire.engine.cpu.compiler.language import Floats, Ints, in_a_register
-from fewfire.engine.cpu.compiler.vectors import filled, fma, lanes, load, store, transpose_square
-from fewfire.engine.cpu.runtime.jobs import Turn, copy_words, even_share
+from fewfire.engine.cpu.compiler.vectors import filled, fma, lanes, load, store
+from fewfire.engine.cpu.runtime.jobs import Turn, copy_words, even_share, transpose
 
 Entries = tuple[Ints, Floats, int, int]  # Indices, values, their number, and the words from one to the next.
 
@@ -80,20 +80,6 @@ def _sum_piece(
     if add:
         total += load(out, size, only)
     store(out, total, only)
-
-
-def transpose(out: Floats, stride: int, source: Floats, source_stride: int, rows: int, columns: int) -> None:
-    """`out` has so many rows and columns."""
-    whole_rows, whole_columns = rows & -lanes(), columns & -lanes()
-    for line in range(0, whole_columns, 16):  # Whole cache lines, as a second visit may find them gone.
-        for row in range(0, whole_rows, lanes()):
-            for c in range(line, min(line + 16, whole_columns), lanes()):
-                transpose_square(
-                    out + (row * stride + c), stride, source + (c * source_stride + row), source_stride
-                )
-    for column in range(columns):
-        for left in range(whole_rows if column < whole_columns else 0, rows):
-            out[left * stride + column] = source[column * source_stride + left]
 
 
 def pack(job: Pack, turn: Turn) -> None:

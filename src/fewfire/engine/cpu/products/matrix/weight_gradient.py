@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fewfire.engine.cpu.compiler.language import Floats, Ints, cast
 from fewfire.engine.cpu.compiler.vectors import lanes, same_integer, store
-from fewfire.engine.cpu.products.matrix.strips import Strips, strip_at, strip_count, sum_rows, transpose
+from fewfire.engine.cpu.products.matrix.strips import Strips, strip_at, strip_count, sum_rows
 from fewfire.engine.cpu.runtime.jobs import (
     Lists,
     Rows,
@@ -20,6 +20,7 @@ from fewfire.engine.cpu.runtime.jobs import (
     even_share,
     prefetch_floats,
     step_rows,
+    transpose,
 )
 
 _SOURCES_AHEAD = 6  # The sums come from memory. So many sources' work hides that wait.
