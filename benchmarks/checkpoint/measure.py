@@ -1,17 +1,14 @@
 """The networks of the checkpoint benchmark, and the ways to measure a training step of one."""
 
-import ctypes
-import gc
 import multiprocessing
-import re
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import fewfire as ff
+from benchmarks.memory import peak_growth
 from fewfire.bench.timing import clock
 
 INPUTS, CLASSES, BATCH, FIRING = 128, 20, 8, 0.02
@@ -132,10 +129,6 @@ class Step:
         return clock(lambda: self.network(self.x, **self.options)[0].square().mean().backward()) / 1e3
 
 
-def _status(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def _growth(case, weights, repeats):
     # A tiny network loads the kernels and what torch imports late, and leaves no buffers for the real one.
     tiny = Case(40, case.method, width=16, cell=case.cell)
@@ -145,13 +138,7 @@ def _growth(case, weights, repeats):
     model = network(case)
     model.load_state_dict(weights)
     step = Step(case, model)
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = _status("VmRSS")
-    for _ in range(repeats):
-        step.run()
-    grown = _status("VmHWM") - before
+    grown = peak_growth(lambda: [step.run() for _ in range(repeats)])
     if not all(parameter.grad.isfinite().all() for parameter in model.parameters()):
         raise FloatingPointError(f"the gradient of {case} is not finite")
     return grown, step.plan()

@@ -1,0 +1,1 @@
+"""Convolutional spiking networks beside their peers."""
