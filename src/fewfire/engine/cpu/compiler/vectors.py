@@ -79,7 +79,8 @@ def _mask(code: Code, bits: Any) -> Any:
 @intrinsic
 def where(code: Code, bits: Any, yes: Vector, no: Any) -> Vector:
     [register] = yes.registers
-    return Vector((code.builder.select(_mask(code, bits), register, code.convert(no, register.type)),))
+    other = no.registers[0] if isinstance(no, Vector) else code.convert(no, register.type)
+    return Vector((code.builder.select(_mask(code, bits), register, other),))
 
 
 @intrinsic
@@ -157,3 +158,35 @@ def selected(code: Code, vector: Vector, bits: Any) -> Vector:
     for k in range(8):  # LLVM makes one permutation of this, where the processor has one.
         moved = b.insert_element(moved, b.extract_element(register, b.extract_element(order, I32(k))), I32(k))
     return Vector((moved,))
+
+
+@intrinsic
+def total(code: Code, vector: Vector) -> Any:
+    """The sum of the lanes of one register."""
+    b, [register] = code.builder, vector.registers
+    while (half := register.type.count // 2) >= 1:
+        register = b.fadd(*(shuffle(b, register, register, [*range(k, k + half)]) for k in (0, half)))
+    return b.extract_element(register, I32(0))
+
+
+@intrinsic
+def gathered(code: Code, floats: Pointer, places: Pointer, size: int) -> Vector:
+    """One register of short vectors, each from its own place. A gather instruction is often slower."""
+    b, kind = code.builder, ir.VectorType(F32, size)
+    starts = [code.advance(floats, code.item(places, k)) for k in range(code.lanes // size)]
+    parts = [ir_tools.load(b, start.address, kind) for start in starts]
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffle(b, low, high, [*range(2 * low.type.count)]) for low, high in pairs]
+    return Vector(tuple(parts))
+
+
+@intrinsic
+def truncated(code: Code, vector: Vector) -> Vector:
+    """The integers of one register of floats, which must be in their range."""
+    return Vector((code.builder.fptosi(vector.registers[0], ir.VectorType(I32, code.lanes)),))
+
+
+@intrinsic
+def as_floats(code: Code, vector: Vector) -> Vector:
+    return Vector((code.builder.sitofp(vector.registers[0], ir.VectorType(F32, code.lanes)),))

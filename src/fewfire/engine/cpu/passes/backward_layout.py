@@ -13,7 +13,7 @@ from fewfire.engine.cpu.passes import dropout, given
 from fewfire.engine.cpu.passes import stack as names
 from fewfire.engine.cpu.passes.backward_steps import BackwardSteps, backward_steps
 from fewfire.engine.cpu.passes.cell import Carried, Streams, cell_call
-from fewfire.engine.cpu.passes.chain import CELL_COST, Chain, launch_rounds, span_of
+from fewfire.engine.cpu.passes.chain import CELL_COST, Chain, launch_rounds, least_block_steps, span_of
 from fewfire.engine.cpu.passes.forward_layout import given_input
 from fewfire.engine.cpu.passes.record import Replay, records, replay_listed, replay_nonzeros
 from fewfire.engine.cpu.passes.stack import Layer, Stack
@@ -72,8 +72,8 @@ class _Builder:
         cost = 0
         for k, layer in enumerate(self.layers):
             cost += (CELL_COST * stack.rows + self.entries[k] + self.entries[k + 1]) * layer.width
-        self.chain = chain = Chain.of(stack.batch, cost)
-        steps = -(-_block_rows(self.layers) // max(stack.batch, 1))
+        self.chain = chain = Chain.of(stack.batch, cost, least_steps=least_block_steps(stack))
+        steps = max(-(-_block_rows(self.layers) // max(stack.batch, 1)), least_block_steps(stack))
         self.span = span = span_of(stack, self.memory, steps, backwards=True)
         self.tasks = Tasks(self.memory, span, chain.workers)
         # The blocks of gradients that exist at once. With two, the chain need not wait for the parameters.
@@ -93,6 +93,7 @@ class _Builder:
         for k in range(top, stack.frozen - 1, -1):
             works.append(loop := self._time_loop(k, listed))
             self._parameter_gradients(k, loop)
+            works += self._state_gradients(k, loop)
             if k > stack.frozen:
                 listed = self._listed(k - 1, works)
                 works.append(self._event_gradient(k, listed, loop.job.gradients))
@@ -136,7 +137,8 @@ class _Builder:
     def _time_loop(self, k: int, listed: Lists) -> Work:
         stack, memory, layer = self.stack, self.memory, self.layers[k]
         program, units, shape = layer.program, layer.units, (stack.batch, layer.units)
-        ring = 0, self.lead * self.span.block_steps, stack.batch, layer.width
+        reached = -(-(layer.reach + 1) // self.span.block_steps) if layer.reach else 0
+        ring = 0, min(self.lead + reached, self.span.blocks) * self.span.block_steps, stack.batch, layer.width
         if names.CURRENTS in self.wanted and not k:
             data = memory.result(gradient_of(names.CURRENTS), (stack.steps, stack.batch, layer.width))
             gradients = Rows(data, max(stack.steps, 1), stack.batch * layer.width, layer.width)
@@ -184,6 +186,17 @@ class _Builder:
         final = memory.operand(gradient_of((k, f"final {kind}", which)), (batch, units))
         return Carried(target, units, final, units)
 
+    def _state_gradients(self, k: int, loop: Work) -> list[Work]:
+        """Those of its connections."""
+        works = []
+        for role, gradients in ("input", loop.job.gradients), ("recurrent", loop.job.fed_back):
+            link = self.stack.link(k, role, 0)
+            if link.connection and any(
+                link.state(name) in self.wanted for name in link.connection.state(link.width)
+            ):
+                works.append(PRODUCTS[type(link.connection)].state_gradients(self.tasks, link, gradients))
+        return works
+
     def _parameter_gradients(self, k: int, loop: Work) -> None:
         sums = []
         for role, source, gradients in [
@@ -199,10 +212,11 @@ class _Builder:
             ordering, total = products.parameter_gradients(
                 self.tasks, link, nonzeros, gradients, self.lead, wanted
             )
-            total.after += (loop, 0), (ordering, 0)
+            listing += [ordering] if ordering else []
+            total.after += (loop, 0), (listing[-1], 0)
             for writer in (loop, listing[0]):  # Neither may reuse a buffer before it has been read.
                 writer.after.append((total, self.lead))
-            self.listings.append([*listing, ordering])
+            self.listings.append(listing)
             sums.append(total)
         if sums:  # They read the same gradients, so they make one task.
             self.sums.append(sums)

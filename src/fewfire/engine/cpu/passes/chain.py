@@ -15,6 +15,9 @@ from fewfire.engine.cpu.runtime.tasks import Tasks, Work
 LAUNCH_FLOATS = 12 << 20  # Of currents, after which Python gets control back, and can see Ctrl-C.
 CELL_COST = 16  # A step of a cell, in multiply-adds for each current.
 _GROUP = 32  # Samples. More would share each pass over the recurrent weights, but crowd the cache.
+# With delays, a block is so many times as long as the longest, up to a limit. Its groups then shrink to keep
+# so many rows.
+_REACHES, _LONG_BLOCK, _GROUP_ROWS = 5, 128, 512
 _MOST_GROUPS = 8  # For each worker. More would even them out no better, and lengthen the search for a task.
 _LEAD = 4  # The rounds by which the first task of a pipeline may be ahead of the last. Each takes buffers.
 _PART_COST = 4_000_000  # Multiply-adds that repay a second worker's fetching the same weights.
@@ -26,6 +29,11 @@ def span_of(stack: Stack, memory: Memory, block_steps: int, backwards: bool) -> 
     steps = max(-(-stack.steps // blocks), 1)
     lengths = memory.operand(LENGTHS, (stack.batch,), torch.int64)
     return Span(stack.steps, stack.batch, steps, max(-(-stack.steps // steps), 1), backwards, lengths)
+
+
+def least_block_steps(stack: Stack) -> int:
+    """A sample's delayed currents stay in cache only while its steps follow one another."""
+    return min(_REACHES * max(layer.reach for layer in stack.layers), _LONG_BLOCK, stack.steps)
 
 
 def launch_rounds(stack: Stack, span: Span) -> int:
@@ -45,9 +53,9 @@ class Chain(NamedTuple):
     samples: int  # Of the largest group.
 
     @staticmethod
-    def of(batch: int, cost: int, groups_a_worker: int = 1) -> "Chain":
-        workers = threads.workers(cost, cost)
-        groups = max(round_up(-(-batch // _GROUP), workers), groups_a_worker * workers if workers > 1 else 1)
+    def of(batch: int, cost: int, groups_a_worker: int = 1, least_steps: int = 0) -> "Chain":
+        workers, group = threads.workers(cost, cost), min(_GROUP, _GROUP_ROWS // max(least_steps, 1))
+        groups = max(round_up(-(-batch // group), workers), groups_a_worker * workers if workers > 1 else 1)
         groups = max(min(groups, _MOST_GROUPS * workers, batch), 1)
         return Chain(workers, groups, -(-batch // groups))
 

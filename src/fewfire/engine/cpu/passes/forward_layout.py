@@ -9,7 +9,7 @@ from fewfire.connections import Connection
 from fewfire.engine.cpu.passes import cap, dropout, given, staging
 from fewfire.engine.cpu.passes import stack as names
 from fewfire.engine.cpu.passes.cell import Carried, cell_call
-from fewfire.engine.cpu.passes.chain import CELL_COST, Chain, launch_rounds, span_of
+from fewfire.engine.cpu.passes.chain import CELL_COST, Chain, launch_rounds, least_block_steps, span_of
 from fewfire.engine.cpu.passes.forward_steps import ForwardSteps, forward_steps
 from fewfire.engine.cpu.passes.record import Record, bit_bytes, records
 from fewfire.engine.cpu.passes.stack import Layer, Stack
@@ -58,7 +58,7 @@ class _Builder:
         cost = sum((CELL_COST * stack.rows + self.entries[k]) * x.width for k, x in enumerate(stack.layers))
         # Where it costs nothing, smaller groups let a faster core take more of them.
         streams = any(_outgrows_cache(each, x) for x in stack.layers for each in (x.input, x.recurrent))
-        self.chain = Chain.of(stack.batch, cost, groups_a_worker=1 if streams else 2)
+        self.chain = Chain.of(stack.batch, cost, 1 if streams else 2, least_block_steps(stack))
         self.span = span_of(stack, self.memory, _block_steps(stack, self.chain), backwards=False)
         self.tasks = Tasks(self.memory, self.span, self.chain.workers)
         self.slots, self.rounds = self.chain.slots(self.span), launch_rounds(stack, self.span)
@@ -181,6 +181,7 @@ def _block_steps(stack: Stack, chain: Chain) -> int:
         -min(max(BLOCK_ROWS[0], *(layer.sources for layer in stack.layers)), most_rows)
         // max(chain.samples, 1)
     )
+    steps = max(steps, least_block_steps(stack))
     return min(steps, max(stack.steps // _PIPELINE_BLOCKS, _LEAST_STEPS)) if chain.is_pipeline else steps
 
 

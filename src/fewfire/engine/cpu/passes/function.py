@@ -9,14 +9,15 @@ from torch import Tensor
 
 from fewfire._torch import under_forward_mode
 from fewfire.engine import tracing
-from fewfire.engine.call import Call, Result
+from fewfire.engine.call import Call, Result, Synapses
 from fewfire.engine.cpu.passes import dropout
 from fewfire.engine.cpu.passes import stack as names
 from fewfire.engine.cpu.passes.backward import backward
 from fewfire.engine.cpu.passes.forward import Settings, forward
 from fewfire.engine.cpu.passes.forward_layout import forward_layout
 from fewfire.engine.cpu.passes.stack import Layer, Stack, rounded
-from fewfire.engine.cpu.products.link import gradient_of
+from fewfire.engine.cpu.products import PRODUCTS
+from fewfire.engine.cpu.products.link import gradient_of, state_name
 from fewfire.engine.cpu.runtime.memory import Name
 from fewfire.engine.incoming import plain_gradients
 from fewfire.events import Events, from_lists, lists
@@ -34,6 +35,8 @@ def run(calls: Sequence[Call]) -> list[Result]:
     results = []
     for k, (call, layer) in enumerate(zip(calls, stack.layers, strict=False)):
         state = {name: found[k, "final state", name] for name in call.cell.state if name not in call.unwanted}
+        for role, name in _remembered(call):
+            state[f"{role}_{name}"] = found[state_name(k, role, name, "final ")]
         outputs = tuple([found[k, "output", which] for which in range(layer.program.outputs)])
         results.append(
             Result(None, outputs, state, found.get((k, "final emitted", 0)), found.get((k, "dropped", 0)))
@@ -72,9 +75,10 @@ def describe(calls: Sequence[Call]) -> tuple[Settings, dict[Name, Tensor]]:
             layers[-1], dropouts[k - 1] = layers[-1]._replace(drops=True), noise.p
             tensors |= dropout.noise_tensors(k - 1, noise)
         connections = call.input and call.input.connection, call.recurrent and call.recurrent.connection
+        variants = _variant(call.input), _variant(call.recurrent)
         counts = len(constants.scalars), len(constants.params), call.cap.limit if call.cap else 0
         layers.append(
-            Layer(program, call.units, call.cell.state, *connections, *counts, False, call.unwanted)
+            Layer(program, call.units, call.cell.state, *connections, variants, *counts, False, call.unwanted)
         )
         tensors |= own
         scalars += constants.scalars
@@ -84,12 +88,25 @@ def describe(calls: Sequence[Call]) -> tuple[Settings, dict[Name, Tensor]]:
     return Settings(stack, scalars, dropouts), tensors
 
 
+def _variant(synapses: Synapses | None) -> int:
+    return PRODUCTS[type(synapses.connection)].variant(*synapses) if synapses else 0
+
+
+def _remembered(call: Call) -> list[tuple[str, str]]:
+    """The role and the name of each state of its connections."""
+    roles = ("input", call.input), ("recurrent", call.recurrent)
+    return [(role, name) for role, each in roles if each for name in each.connection.state(call.width)]
+
+
 def _tensors_of(k: int, call: Call, params: list[Tensor]) -> dict[Name, Tensor]:
     tensors: dict[Name, Tensor] = {}
     for role, synapses in ("input", call.input), ("recurrent", call.recurrent):
         if synapses is not None:
             for name, parameter in synapses.parameters.items():
                 tensors[k, role, name] = parameter
+    for role, name in _remembered(call):
+        if (start := call.state.get(f"{role}_{name}")) is not None:
+            tensors[state_name(k, role, name)] = start
     for name in call.cell.state:
         if (start := call.state.get(name)) is not None:
             tensors[k, "shared state" if start.dim() == 1 else "state", name] = start
@@ -106,7 +123,7 @@ def _is_needed_again(name: Name, frozen: int) -> bool:
     """The record holds what a cell needs of its state and currents, and all that frozen layers sent."""
     if isinstance(name, tuple):
         layer, kind, which = name
-        return (layer >= frozen and kind not in ("state", "shared state")) or which == "dropout"
+        return (layer >= frozen and not kind.endswith("state")) or which == "dropout"
     return name == names.LENGTHS or (name != names.CURRENTS and not frozen)
 
 

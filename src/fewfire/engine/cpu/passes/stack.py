@@ -6,6 +6,7 @@ A layer's tensors are named (layer, kind, which), where a layer is its number in
 from typing import NamedTuple
 
 from fewfire.connections import Connection
+from fewfire.engine.cpu.products import PRODUCTS
 from fewfire.engine.cpu.products.link import Link
 from fewfire.engine.cpu.runtime.memory import Name
 from fewfire.engine.tracing import Program
@@ -22,6 +23,7 @@ class Layer(NamedTuple):
     state: tuple[str, ...]
     input: Connection | None
     recurrent: Connection | None
+    variants: tuple[int, ...]  # Of those two.
     scalars: int
     params: int
     cap: int  # 0 for none.
@@ -31,6 +33,10 @@ class Layer(NamedTuple):
     @property
     def width(self) -> int:
         return self.program.gates * self.units
+
+    @property
+    def reach(self) -> int:
+        return max(PRODUCTS[type(each)].reach(each) if each else 0 for each in (self.input, self.recurrent))
 
     @property
     def sources(self) -> int:
@@ -70,7 +76,9 @@ class Stack(NamedTuple):
 
     def link(self, number: int, role: str, entries: int) -> Link:
         layer = self.layers[number]
-        return Link((number, role), getattr(layer, role), layer.width, entries)
+        return Link(
+            (number, role), getattr(layer, role), layer.width, entries, layer.variants[role == "recurrent"]
+        )
 
     def input_room(self, rows: int) -> int:
         """The most entries that so many rows of the input can hold."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
-from fewfire.connections import Connection
+from fewfire.connections import Connection, Tensors
 from fewfire.engine.cpu.runtime.jobs import Lists, Rows
 from fewfire.engine.cpu.runtime.memory import Memory, Name
 from fewfire.engine.cpu.runtime.tasks import Tasks, Work
@@ -16,6 +16,7 @@ class Link(NamedTuple):
     connection: Connection
     width: int  # Of its currents.
     entries: int  # About how many it will be given in the whole pass.
+    variant: int
 
     @property
     def lag(self) -> int:
@@ -25,8 +26,18 @@ class Link(NamedTuple):
     def parameter(self, memory: Memory, name: str) -> Any:
         return memory.operand((*self.name, name), self.connection.parameters(self.width)[name])
 
+    def state(self, name: str) -> Name:
+        return state_name(*self.name, name)
+
+    def final(self, name: str) -> Name:
+        return state_name(*self.name, name, "final ")
+
     def gradient(self, memory: Memory, name: str) -> Any:
         return memory.result(gradient_of((*self.name, name)), self.connection.parameters(self.width)[name])
+
+
+def state_name(layer: int, role: str, name: str, prefix: str = "") -> Name:
+    return layer, f"{prefix}{role} state", name
 
 
 def gradient_of(name: Name) -> Name:
@@ -40,8 +51,14 @@ class Products(Protocol):
     result may depend on how the samples are grouped, or on the number of parts or workers.
     """
 
+    def variant(self, connection: Connection, parameters: Tensors) -> int:
+        """All that its layouts need to know of the values of its parameters."""
+
+    def reach(self, connection: Connection) -> int:
+        """How many steps later an entry can still act. It is given the gradients of so many more."""
+
     def currents(self, tasks: Tasks, link: Link, nonzeros: Lists, out: Rows) -> Work:
-        """Writes the currents of the steps and samples that its kernel is given."""
+        """Writes the currents of the steps and samples that its kernel is given, and its final state."""
 
     def event_gradient(self, tasks: Tasks, link: Link, listed: Lists, gradients: Rows) -> Work:
         """Adds to each value of the lists that its kernel is given, from the gradients of the currents.
@@ -52,8 +69,11 @@ class Products(Protocol):
 
     def parameter_gradients(
         self, tasks: Tasks, link: Link, nonzeros: Lists, gradients: Rows, slots: int, wanted: Collection[str]
-    ) -> tuple[Work, Work]:
-        """Work on the lists of the whole batch, and then work that needs the gradients too, in any parts.
+    ) -> tuple[Work | None, Work]:
+        """Any work on the lists of the whole batch, and then work that needs the gradients too, in any parts.
 
         These lists lie end to end, from entry 0 on.
         """
+
+    def state_gradients(self, tasks: Tasks, link: Link, gradients: Rows) -> Work:
+        """Those of the state that it started from. Only a kind that has state is asked."""

@@ -93,6 +93,7 @@ class _Entry(NamedTuple):
 class Tasks:
     def __init__(self, memory: Memory, span: Span, workers: int) -> None:
         self.memory, self.span, self.workers = memory, span, workers
+        self.shared: dict[Name, Work] = {}  # For work that several products wait for, to be added only once.
         self._entries: list[_Entry] = []
         self._count = 0
 

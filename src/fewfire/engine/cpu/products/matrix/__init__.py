@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from fewfire.connections import Connection, Tensors
 from fewfire.engine.cpu.compiler import library
 from fewfire.engine.cpu.products.link import Link
 from fewfire.engine.cpu.products.matrix import dense_dots, dots, forward, weight_gradient
@@ -23,6 +24,14 @@ PACKING_USES = 16
 # sources is listed, and there are enough rows to repay transposing the weights.
 DENSE_SHARE = 0.55
 DENSE_ROWS = 64
+
+
+def variant(connection: Connection, parameters: Tensors) -> int:
+    return 0
+
+
+def reach(connection: Connection) -> int:
+    return 0
 
 
 def currents(tasks: Tasks, link: Link, nonzeros: Lists, out: Rows) -> Work:
@@ -66,6 +75,10 @@ def parameter_gradients(
     job = weight_gradient.WeightGradient(nonzeros, link.lag, *by_source, gradients, sums, transposed)
     cost = (link.entries + sources * tasks.span.blocks) * link.width
     return Work(weight_gradient.sort_by_source, job), Work(weight_gradient.add_gradient_rows, job, cost=cost)
+
+
+def state_gradients(tasks: Tasks, link: Link, gradients: Rows) -> Work:
+    raise AssertionError("a matrix has no state")
 
 
 def _is_transposed(link: Any) -> bool:
