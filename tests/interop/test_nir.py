@@ -53,13 +53,6 @@ def spikes_in(width, steps=40, dtype=torch.float64):
     return (torch.rand(steps, 3, width) < 0.3).to(dtype)
 
 
-@pytest.fixture
-def float64():
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(torch.float32)
-
-
 MODELS = {
     "lif": lambda: [ff.nn.LIF(8, 12, reset="zero", learn=True, bias=True), ff.nn.LIF(12, 5, reset="zero")],
     "recurrent": lambda: [ff.nn.LIF(8, 12, reset="zero", beta=torch.rand(12), recurrent=True, dropout=0.5)],
@@ -233,7 +226,9 @@ def test_graphs_that_cannot_be_imported_raise(tmp_path, monkeypatch):
         (good, None, "expected dt"),
         (good, 1.0, "LIF node 'b': its tau .* is shorter than a step"),
         (skipping, DT, "branches, joins or ends at 'input'"),
-        (graph_of({"a": nir.Delay(np.ones(6))}), DT, "Delay node 'a'"),
+        (graph_of({"a": nir.Delay(np.full(6, 9.0))}), DT, "Delay node 'a': .* to 4,096, got 9000"),
+        (graph_of({"a": nir.Delay(-np.ones(6))}), DT, "Delay node 'a': its delay of -1 is negative"),
+        (graph_of({"a": nir.Threshold(np.ones(6))}), DT, "Threshold node 'a'"),
         (graph_of({"a": nir.Linear(np.full((6, 6), np.nan))}), DT, "not finite"),
         (tmp_path / "text.nir", DT, "text.nir cannot be read"),
     ]:
@@ -274,13 +269,14 @@ def test_the_published_braille_graph(real_data, float64):
 def test_the_published_cnn_on_nmnist(real_data):
     model = from_nir(real_data / "nir/cnn_sinabs.nir", dt=1)
     test = ff.data.load(ff.data.Settings.of("nmnist", dt=0.001), real_data, only=["test"]).test
+    assert all(isinstance(module, ff.nn.Layer | ff.nn.AvgPool2d) for module in model) and len(model) == 7
     correct = 0
     with torch.no_grad():
-        for indices in torch.arange(len(test)).split(2):
+        for indices in torch.arange(len(test)).split(10):
             x, lengths, labels = test.batch(indices)
             correct += int((model(x, lengths=lengths)[0].sum(0).argmax(1) == labels).sum())
     print(f"{correct} of {len(test)} correct")
-    assert correct >= 93 and len(test) == 100
+    assert correct == len(test) == 100
 
 
 def test_a_file_that_cannot_be_written_is_named(tmp_path):

@@ -20,19 +20,6 @@ STEPS, BATCH = 20, 3
 pytestmark = pytest.mark.filterwarnings("ignore::fewfire.FallbackWarning")
 
 
-@pytest.fixture
-def unrounded(monkeypatch):
-    """snnTorch casts its spikes to float32, which would round their gradients."""
-    monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
-
-
-@pytest.fixture
-def jelly():
-    for name in "neuron", "layer", "surrogate":
-        pytest.importorskip(f"spikingjelly.activation_based.{name}")
-    return pytest.importorskip("spikingjelly.activation_based")
-
-
 def lively(*modules, dtype=torch.float64):
     net = nn.Sequential(*modules).to(dtype)
     with torch.no_grad():
@@ -166,7 +153,8 @@ def changed_reset():
         (lambda: snn.RLeaky(0.9, conv2d_channels=4, kernel_size=3), "recurrence through Conv2d"),
         (lambda: snn.Alpha(0.9, 0.8), "only snntorch's Leaky, Synaptic, RLeaky"),
         (lambda: Leaky(0.9), "only snntorch's"),
-        (lambda: nn.BatchNorm1d(4), "fold it"),
+        (lambda: nn.BatchNorm1d(4, track_running_stats=False), "no running statistics"),
+        (lambda: nn.BatchNorm1d(5), "5 channels do not fit"),
         (lambda: prune.identity(nn.Linear(4, 4), "weight"), "hooks"),
         (lambda: [nn.Linear(4, 4)] * 2, "shares parameters"),
         (lambda: nn.Linear(5, 4), "does not fit"),
@@ -218,8 +206,8 @@ def test_spikingjelly_convolutions_in_multi_step_mode(jelly):
 
 def test_spikingjelly_refusals(jelly):
     refused = {
-        "only spikingjelly's LIFNode": jelly.neuron.ParametricLIFNode(),
-        "Dropout: only": jelly.layer.Dropout(),
+        "only spikingjelly's LIFNode": jelly.neuron.QIFNode(),
+        "DropConnectLinear: only": jelly.layer.DropConnectLinear(4, 4),
         "pass surrogate=": jelly.neuron.LIFNode(surrogate_function=jelly.surrogate.Erf()),
         "smooth values": jelly.neuron.LIFNode(surrogate_function=jelly.surrogate.ATan(spiking=False)),
     }

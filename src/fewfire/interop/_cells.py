@@ -42,6 +42,16 @@ def _spikingjelly(state: Any, currents: Currents, p: Any) -> Step:
         u = state.u + (currents.total() - state.u) / p.tau
     else:
         u = state.u - state.u / p.tau + currents.total()
+    return _fire_and_reset(u, p)
+
+
+def _spikingjelly_learned(state: Any, currents: Currents, p: Any) -> Step:
+    if p.decay_input:
+        return _fire_and_reset(state.u + (currents.total() - state.u) * p.leak, p)
+    return _fire_and_reset(state.u - state.u * p.leak + currents.total(), p)
+
+
+def _fire_and_reset(u: Tensor, p: Any) -> Step:
     d = u + p.v_reset - p.threshold
     # SpikingJelly fires at the threshold and `fire` only above it, so a zero is nudged up.
     spike = fire(torch.where(d == 0, d + 1e-30, d), p.surrogate)
@@ -62,4 +72,5 @@ def _nir(state: Any, currents: Currents, p: Any) -> Step:
 
 SNNTORCH = {state: Cell(_snntorch, tuple(state)) for state in ("u", "ui", "us")}
 SPIKINGJELLY = Cell(_spikingjelly, ("u",))
+SPIKINGJELLY_LEARNED = Cell(_spikingjelly_learned, ("u",))
 NIR = {state: Cell(_nir, tuple(state)) for state in ("u", "ui", "us", "uis")}

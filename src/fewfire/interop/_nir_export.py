@@ -1,6 +1,7 @@
 """From layers to NIR's continuous neurons, such that forward Euler gives the layers back."""
 
 import io
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -12,11 +13,14 @@ import torch
 
 from fewfire._atomic import write_atomically
 from fewfire.cells import spiking
+from fewfire.connections import Convolution, Delays, Matrix
+from fewfire.engine import CURRENT
 from fewfire.interop import _cells
 from fewfire.interop._chain import PerStep, check_unaltered, refusing
+from fewfire.interop._modules import HeldDropout, SumPool2d, Vote
 from fewfire.interop._nir_graph import check_dt, import_nir
 from fewfire.interop._nir_import import Scale
-from fewfire.nn import Checkpointed, Layer, Readout, Sequential
+from fewfire.nn import AvgPool2d, Checkpointed, Layer, MaxPool2d, Readout, Sequential
 
 _EXPORTED_CELLS = (spiking.LIF, spiking.CUBA_LIF, *_cells.NIR.values())
 
@@ -63,22 +67,30 @@ class _Builder:
         self.last = "input"
         self.shape: tuple[int, ...] = ()
 
-    def add(self, name: str, module: torch.nn.Module) -> None:
+    def add(self, name: str, module: Any) -> None:
         if isinstance(module, Layer):
             self._layer(name, module)
         elif type(module) is torch.nn.Linear:
             self._linear(name, module.weight, module.bias)
+        elif type(module) is Vote:
+            groups = (
+                torch.arange(module.in_features) // module.kernel[1]
+                == torch.arange(module.out_features)[:, None]
+            )
+            self._linear(name, groups.double() / module.kernel[1], None)
+        elif type(module) in (AvgPool2d, SumPool2d):
+            self._expect(name, module.in_shape)
+            window = map(np.array, (module.kernel, module.stride, module.padding))
+            self._append(name, getattr(self.nir, type(module).__name__)(*window))
+            self.shape = module.out_shape
+        elif type(module) is MaxPool2d:
+            raise ValueError("NIR has no max pool; train with AvgPool2d, or with a stride")
         elif isinstance(module, PerStep):
+            if not isinstance(module.module, Scale):
+                raise ValueError(f"NIR has no node for {module.module}")
             self._expect(name, module.shape)
-            self._append(name, node := self._spatial(module.module))
-            like = next(module.parameters(), torch.empty(0))
-            self.shape = tuple(module.module(like.new_zeros(1, *module.shape)).shape[1:])
-            if isinstance(node, self.nir.Conv2d) and tuple(node.output_type["output"]) != self.shape:
-                raise ValueError(
-                    f"NIR sizes a convolution's output as if its kernel were square, and this one is "
-                    f'{list(node.weight.shape[2:])}; use a square kernel, or padding="same"'
-                )
-        elif type(module) not in (torch.nn.Dropout, torch.nn.Identity):
+            self._scale(name, module.module.scale)
+        elif type(module) not in (torch.nn.Dropout, torch.nn.Identity, HeldDropout):
             raise ValueError("NIR has no such node")
 
     def finish(self) -> Any:
@@ -111,43 +123,80 @@ class _Builder:
             self.nir.Linear(_array(weight)) if bias is None else self.nir.Affine(_array(weight), _array(bias))
         )
 
-    def _spatial(self, module: Any) -> Any:
-        if isinstance(module, Scale):
-            return self.nir.Scale(np.broadcast_to(_array(module.scale), self.shape).copy())
-        if isinstance(module, torch.nn.Conv2d | torch.nn.AvgPool2d) and len(self.shape) != 3:
-            raise ValueError(f"NIR needs inputs of [channels, height, width] for it, got {list(self.shape)}")
-        if isinstance(module, torch.nn.Conv2d) and module.padding_mode == "zeros" and module.groups == 1:
-            bias = torch.zeros(module.out_channels) if module.bias is None else module.bias
-            sizes = module.stride, module.padding, module.dilation, module.groups
-            return self.nir.Conv2d(self.shape[1:], _array(module.weight), *sizes, _array(bias))
-        if isinstance(module, torch.nn.AvgPool2d) and module.count_include_pad and not module.ceil_mode:
-            kind = {None: self.nir.AvgPool2d, 1: self.nir.SumPool2d}.get(module.divisor_override)
-            if kind:
-                window = module.kernel_size, module.stride, module.padding
-                return kind(*(np.broadcast_to(size, 2).copy() for size in window))
-        raise ValueError(f"only plain 2-D convolutions and average or sum pools are exported, not {module}")
+    def _scale(self, name: str, scale: torch.Tensor) -> None:
+        self._append(name, self.nir.Scale(np.broadcast_to(_array(scale), self.shape).copy()))
 
     def _layer(self, name: str, layer: Layer) -> None:
-        if layer._connections:
-            raise ValueError("NIR has no node for its kind of connection")
-        bias = layer.bias
+        neurons = None if layer.cell == CURRENT else self._check(layer)
+        scale = None
+        bias: torch.Tensor | None = layer.bias
+        if isinstance(layer.norm, torch.nn.Module):  # A user's cell may have a constant of this name.
+            scale, shift = layer.norm.folded()
+            bias = shift if bias is None else shift + bias
         if layer.input_weight is not None:
-            self._linear(f"{name}_input", layer.input_weight.T, bias)
-            bias = None
-        elif (
-            layer.recurrent_weight is not None
-            or math.prod(self.shape) != layer.out_features
-            or not self.nodes
-        ):
-            self._expect(name, (layer.out_features,))
-        if bias is not None and layer.recurrent_weight is None:
-            self._linear(f"{name}_input", torch.eye(layer.out_features), bias)
-        self._append(name, self._neurons(layer))
+            self._expect(name, layer.in_shape)
+            for suffix, node in self._connection(layer, "input", scale, bias).items():
+                self._append(f"{name}_{suffix}", node)
+            self.shape, bias = layer.out_shape, None
+        else:
+            is_plain = layer.recurrent_weight is None and bias is None
+            if not (is_plain and self.nodes and math.prod(self.shape) == layer.out_features):
+                self._expect(name, layer.out_shape)
+            if bias is not None and layer.recurrent_weight is None:
+                gain = torch.ones_like(bias) if scale is None else scale
+                self._linear(f"{name}_input", gain.diag(), bias)
+            elif scale is not None:
+                self._scale(f"{name}_input", scale.view(-1, *[1] * len(self.shape[1:])))
+        if neurons is not None:
+            self._append(name, self._neurons(layer, neurons))
         if layer.recurrent_weight is not None:
-            self.nodes[f"{name}_recurrent"] = self._weights(layer.recurrent_weight.T, bias)
-            self.edges += [(name, f"{name}_recurrent"), (f"{name}_recurrent", name)]
+            loop = {
+                f"{name}_{k}": node for k, node in self._connection(layer, "recurrent", None, bias).items()
+            }
+            self.nodes |= loop
+            self.edges += itertools.pairwise([name, *loop, name])
 
-    def _neurons(self, layer: Layer) -> Any:
+    def _connection(self, layer: Layer, role: str, scale: Any, bias: Any) -> dict[str, Any]:
+        """The nodes of one of a layer's connections, in their order, with a norm's `scale` folded in."""
+        connection, weight = getattr(layer, f"{role}_connection"), getattr(layer, f"{role}_weight")
+        weight = weight if scale is None else connection.scaled(weight, scale)
+        if isinstance(connection, Convolution):
+            return {role: self._convolution(connection, weight, bias)}
+        if type(connection) not in (Matrix, Delays) or len(layer.out_shape) > 1:
+            raise ValueError("NIR has no node for its kind of connection")
+        weights = {role: self._weights(weight.T, bias)}
+        if type(connection) is Matrix:
+            return weights
+        steps = getattr(layer, f"{role}_delay").detach().clamp(0, connection.longest).double()
+        if steps.dim() == 2 and not (bias is None and (steps == steps[0]).all()):
+            raise ValueError('NIR cannot express a delay for each synapse; train with per="source"')
+        if getattr(layer, f"{role}_spread") != 0 or (steps != steps.round()).any():
+            raise ValueError(
+                "a chip needs whole delays without a spread; call ff.nn.round_delays(model) first"
+            )
+        delay = {f"{role}_delay": self.nir.Delay(_array(steps if steps.dim() == 1 else steps[0]) * self.dt)}
+        return delay | weights if steps.dim() == 1 else weights | delay
+
+    def _convolution(self, connection: Convolution, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
+        if connection.groups > 1:  # NIR's check of shapes knows no groups, so zeros keep them apart.
+            rows = torch.block_diag(*weight.flatten(1).chunk(connection.groups))
+            weight = rows.view(len(weight), connection.shape[0], *connection.kernel)
+        keeps_size = connection.out_size == connection.shape[1:] and max(connection.stride) == 1
+        is_same = any(connection.overhang) or (keeps_size and len(set(connection.kernel)) > 1)
+        tuples = connection.shape[1:], connection.stride, connection.padding, connection.dilation
+        size, stride, padding, dilation = (each[0] if len(each) == 1 else each for each in tuples)
+        arrays = _array(weight), _array(weight.new_zeros(len(weight)) if bias is None else bias)
+        kind = self.nir.Conv2d if connection.axes == 2 else self.nir.Conv1d
+        node = kind(size, arrays[0], stride, "same" if is_same else padding, dilation, 1, arrays[1])
+        if tuple(node.output_type["output"]) != connection.out_shape(len(weight)):
+            raise ValueError(
+                f"NIR sizes a convolution's output as if its kernel were square, and this one is "
+                f'{list(connection.kernel)}; use a square kernel, or padding="same"'
+            )
+        return node
+
+    def _check(self, layer: Layer) -> dict[str, Any]:
+        """Returns the constants of a layer whose neurons NIR has."""
         constants = layer.constants()
         if layer.cell in (spiking.ALIF, spiking.AD_LIF):
             raise ValueError("NIR cannot express adaptation")
@@ -157,11 +206,13 @@ class _Builder:
             raise ValueError("NIR cannot express a cap on the spikes of a step")
         if not isinstance(layer, Readout) and layer.cell not in _EXPORTED_CELLS:
             raise ValueError("NIR has no neuron that equals its cell")
+        return constants
 
+    def _neurons(self, layer: Layer, constants: dict[str, Any]) -> Any:
         def each(name: str, default: float = 0) -> np.ndarray:
             value = constants.get(name, default)
             flat = np.array(_array(value) if isinstance(value, torch.Tensor) else value, np.float64)
-            return np.broadcast_to(flat, math.prod(self.shape)).reshape(self.shape).copy()
+            return np.repeat(flat, layer.out_features // flat.size).reshape(self.shape)
 
         nir, beta, gain = self.nir, each("beta"), each("gain", 1)
         fires, synaptic = constants.get("threshold") is not None, "alpha" in constants

@@ -12,6 +12,13 @@ Edges = list[tuple[str, str]]
 SPIKING = ("LIF", "CubaLIF", "IF")
 NEURONS = (*SPIKING, "LI", "CubaLI", "I")
 WEIGHTS = ("Linear", "Affine")
+CONVOLUTIONS = ("Conv1d", "Conv2d")
+# The ways in which spiking neurons may feed back to themselves.
+_LOOPS = [
+    *([kind] for kind in WEIGHTS + CONVOLUTIONS),
+    *(["Delay", kind] for kind in WEIGHTS),
+    ["Linear", "Delay"],
+]
 
 
 def import_nir() -> ModuleType:
@@ -49,8 +56,8 @@ def read(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"{path} cannot be read as a NIR graph: {error}") from None
 
 
-def ordered(graph: Any) -> Iterator[tuple[str, Any, Any]]:
-    """(name, node, the weights from the node back to itself or None), from the input to the output."""
+def ordered(graph: Any) -> Iterator[tuple[str, Any, list[Any]]]:
+    """(name, node, the nodes that lead from it back to itself), from the input to the output."""
     nodes, edges = _inlined(graph)
     targets = defaultdict(list)
     for source, target in edges:
@@ -60,11 +67,12 @@ def ordered(graph: Any) -> Iterator[tuple[str, Any, Any]]:
     name, left = _only(nodes, "Input"), set(nodes)
     while name in left:
         following = targets[name]
-        loops = [each for each in following if kind_of(nodes[each]) in WEIGHTS and targets[each] == [name]]
-        loop = loops[0] if loops and kind_of(nodes[name]) in SPIKING else None
-        left -= {name, loop}
-        yield name, nodes[name], nodes.get(loop or "")
-        following = [each for each in following if each != loop]
+        ways = [[first, *rest] for first in following for rest in ([], targets[first])]
+        loops = [w for w in ways if targets[w[-1]] == [name] and [kind_of(nodes[n]) for n in w] in _LOOPS]
+        loop = loops[0] if loops and kind_of(nodes[name]) in SPIKING else []
+        left -= {name, *loop}
+        yield name, nodes[name], [nodes[each] for each in loop]
+        following = [each for each in following if each not in loop]
         if kind_of(nodes[name]) == "Output" and not following and not left:
             return
         if len(following) != 1:
@@ -72,7 +80,7 @@ def ordered(graph: Any) -> Iterator[tuple[str, Any, Any]]:
         name = following[0]
     raise ValueError(
         f"the graph branches, joins or ends at {name!r}; expected a chain of nodes, in which spiking "
-        "neurons may feed back to themselves through one Linear or Affine"
+        "neurons may feed back to themselves through one convolution, or a Linear or Affine and its Delay"
     )
 
 

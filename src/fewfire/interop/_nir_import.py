@@ -1,6 +1,7 @@
 """From NIR's continuous neurons to layers, by forward Euler."""
 
 import functools
+import math
 import os
 from typing import Any
 
@@ -8,9 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewfire.connections import Delays
 from fewfire.interop import _cells
-from fewfire.interop._chain import Chain, parameter, refusing
-from fewfire.interop._nir_graph import NEURONS, SPIKING, WEIGHTS, check_dt, kind_of, ordered, read
+from fewfire.interop._chain import Chain, Synapses, parameter, refusing
+from fewfire.interop._nir_graph import (
+    CONVOLUTIONS,
+    NEURONS,
+    SPIKING,
+    WEIGHTS,
+    check_dt,
+    kind_of,
+    ordered,
+    read,
+)
+from fewfire.interop._peers import add_spatial
 from fewfire.nn import DEFAULT_SURROGATE, LIF, CubaLIF, Layer, Readout, Sequential
 from fewfire.surrogate import Surrogate
 
@@ -45,9 +57,12 @@ def from_nir(graph: Any, dt: float | None = None, *, surrogate: Surrogate = DEFA
             _check_input(chain, node)
             if kind_of(node) in NEURONS:
                 _neurons(chain, node, loop, dt, surrogate)
+            elif kind_of(node) == "Delay":
+                chain.delay(_steps(node, dt))
             elif kind_of(node) != "Output":
                 _stateless(chain, node)
-    return chain.finish()
+    with refusing("import the graph's last node"):
+        return chain.finish()
 
 
 def _check_input(chain: Chain, node: Any) -> None:
@@ -56,11 +71,11 @@ def _check_input(chain: Chain, node: Any) -> None:
     if declared is None:
         return
     shape = np.ravel(declared).astype(int).tolist()
-    if kind_of(node) in ("Conv1d", "Conv2d"):  # NIR counts the channels of one group.
+    if kind_of(node) in CONVOLUTIONS:  # NIR counts the channels of one group.
         shape[0] = node.weight.shape[1] * int(node.groups)
     chain.ignore_ones(shape)
     # Constants may be shared along an axis, which is checked as they are read.
-    shared = kind_of(node) in (*NEURONS, "Scale") and all(
+    shared = kind_of(node) in (*NEURONS, "Scale", "Delay") and all(
         ours in (1, theirs) for ours, theirs in zip(shape[::-1], chain.shape[::-1], strict=False)
     )
     if tuple(shape) != chain.shape and not shared:
@@ -83,6 +98,35 @@ def _sizes(value: Any) -> Any:
     return value if isinstance(value, str) else np.array(value, int).tolist()
 
 
+def _geometry(node: Any) -> dict[str, Any]:
+    return {name: _sizes(getattr(node, name)) for name in ("stride", "padding", "dilation", "groups")}
+
+
+def _steps(node: Any, dt: float) -> Tensor:
+    """A `Delay` in steps. One that only the file's rounding keeps from being whole is made whole."""
+    steps = _tensor(node, "delay") / dt
+    if (steps < 0).any():
+        raise ValueError(f"its delay of {float(steps.min()) * dt:g} is negative")
+    with refusing(f"hold its delay in steps of dt={dt:g}"):
+        Delays(1, max(math.ceil(steps.max()), 1))
+    return torch.where((steps - steps.round()).abs() <= steps * _FLOAT32_ERROR, steps.round(), steps)
+
+
+def _loop(nodes: list[Any], shape: tuple[int, ...], dt: float) -> Synapses:
+    [weights] = [node for node in nodes if kind_of(node) != "Delay"]
+    if kind_of(weights) in CONVOLUTIONS:
+        return Synapses.convolving(shape, *_weights(weights), **_geometry(weights))
+    back = Synapses(*_weights(weights))
+    if len(nodes) == 1:
+        return back
+    is_after = nodes[0] is weights
+    steps = _steps(nodes[is_after], dt).flatten()
+    if len(steps) not in (1, len(back.weight)):
+        raise ValueError(f"its {len(steps)} recurrent delays do not fit {len(back.weight)} neurons")
+    steps = steps.expand(len(back.weight))
+    return back._replace(delay=steps[:, None].expand_as(back.weight) if is_after else steps)
+
+
 def _stateless(chain: Chain, node: Any) -> None:
     kind = kind_of(node)
     if kind in WEIGHTS:
@@ -91,16 +135,11 @@ def _stateless(chain: Chain, node: Any) -> None:
         chain.flatten(int(node.start_dim), int(node.end_dim))
     elif kind == "Scale":
         chain.spatial(Scale(_tensor(node, "scale")))
-    elif kind in ("Conv1d", "Conv2d"):
-        weight, bias = _weights(node)
-        options = {name: _sizes(getattr(node, name)) for name in ("stride", "padding", "dilation", "groups")}
-        sizes = weight.shape[1] * options["groups"], len(weight), weight.shape[2:]
-        convolution = getattr(torch.nn, kind)(*sizes, **options, device="meta")
-        convolution.weight, convolution.bias = (None if t is None else parameter(t) for t in (weight, bias))
-        chain.spatial(convolution)
+    elif kind in CONVOLUTIONS:
+        chain.convolve(*_weights(node), **_geometry(node))
     elif kind in ("SumPool2d", "AvgPool2d"):
         options = {name: _sizes(getattr(node, name)) for name in ("kernel_size", "stride", "padding")}
-        chain.spatial(torch.nn.AvgPool2d(**options, divisor_override=1 if kind == "SumPool2d" else None))
+        add_spatial(chain, torch.nn.AvgPool2d(**options, divisor_override=1 if kind == "SumPool2d" else None))
     else:
         raise ValueError("fewfire has no such layer")
 
@@ -113,7 +152,7 @@ def _share(node: Any, name: str, dt: float) -> Tensor:
     return (dt / tau).clamp(max=1)
 
 
-def _neurons(chain: Chain, node: Any, loop: Any, dt: float, surrogate: Surrogate) -> None:
+def _neurons(chain: Chain, node: Any, loop: list[Any], dt: float, surrogate: Surrogate) -> None:
     kind = kind_of(node)
     synaptic, spiking = kind.startswith("Cuba"), kind in SPIKING
     if kind in ("IF", "I"):
@@ -124,6 +163,8 @@ def _neurons(chain: Chain, node: Any, loop: Any, dt: float, surrogate: Surrogate
     if synaptic:  # The state i is the synaptic current in units of the potential that it adds in a step.
         share = _share(node, "tau_syn", dt)
         values |= {"alpha": 1 - share, "gain": values["gain"] * _tensor(node, "w_in") * share}
+    if chain.synapses and chain.synapses.convolution and ((values["gain"] - 1).abs() < _FLOAT64_ERROR).all():
+        values["gain"] = torch.ones(())
     values |= {name: _tensor(node, name, 0) for name in ("v_leak", "v_reset")}
     if spiking:
         values["threshold"] = _tensor(node, "v_threshold")
@@ -131,17 +172,20 @@ def _neurons(chain: Chain, node: Any, loop: Any, dt: float, surrogate: Surrogate
         name: chain.per_unit(name, _shortest(value)) for name, value in values.items()
     }
 
-    back: tuple[Tensor | None, Tensor | None] = _weights(loop) if loop is not None else (None, None)
-    if chain.weight is not None:
+    back = _loop(loop, chain.shape, dt) if loop else None
+    if chain.synapses and not chain.synapses.convolution:  # A convolution has no weights for each neuron.
         gain = torch.as_tensor(constants["gain"], dtype=torch.float64)
-        chain.weight, chain.bias = _scaled(chain.weight, gain), _scaled(chain.bias, gain)
-        back, constants["gain"] = (_scaled(back[0], gain), _scaled(back[1], gain)), 1.0
+        chain.synapses, back, constants["gain"] = (
+            _scaled(chain.synapses, gain),
+            back and _scaled(back, gain),
+            1.0,
+        )
     extras = {name: constants.pop(name) for name in ("gain", "v_leak", "v_reset")}
     plain = all(isinstance(value, float) for value in extras.values())
     plain = plain and abs(extras["gain"] - 1) < _FLOAT64_ERROR and extras["v_leak"] == extras["v_reset"] == 0
     reduce = node.metadata.get("reduce", "none")
     if plain and spiking and (values["threshold"] >= 0).all():
-        chain.neurons(CubaLIF if synaptic else LIF, *back, reset="zero", surrogate=surrogate, **constants)
+        chain.neurons(CubaLIF if synaptic else LIF, back, reset="zero", surrogate=surrogate, **constants)
     elif plain and not spiking and not synaptic:
         chain.neurons(Readout, reduce=reduce, **constants)
     elif reduce != "none":
@@ -149,7 +193,7 @@ def _neurons(chain: Chain, node: Any, loop: Any, dt: float, surrogate: Surrogate
     else:
         cell = _cells.NIR["u" + "i" * synaptic + "s" * spiking]
         constants = {"threshold": None, "surrogate": surrogate} | constants | extras
-        chain.neurons(functools.partial(Layer, cell), *back, **constants)
+        chain.neurons(functools.partial(Layer, cell), back, **constants)
 
 
 def _shortest(values: Tensor) -> Tensor:
@@ -157,10 +201,12 @@ def _shortest(values: Tensor) -> Tensor:
     return first if (values == first).all() else values
 
 
-def _scaled(values: Tensor | None, gain: Tensor) -> Tensor | None:
-    """A weight or bias with the gain of each target neuron folded in."""
-    if values is None:
-        return None
-    if gain.dim() and len(gain) != len(values):
-        raise ValueError(f"a weight of shape {list(values.shape)} does not fit {len(gain)} neurons")
-    return (values.detach() * gain.reshape(-1, *[1] * (values.dim() - 1))).requires_grad_()
+def _scaled(synapses: Synapses, gain: Tensor) -> Synapses:
+    """With the gain of each target neuron folded in."""
+    weight, bias = synapses[:2]
+    if gain.dim() and len(gain) != len(weight):
+        raise ValueError(f"a weight of shape {list(weight.shape)} does not fit {len(gain)} neurons")
+    return synapses._replace(
+        weight=(weight.detach() * gain.reshape(-1, *[1] * (weight.dim() - 1))).requires_grad_(),
+        bias=None if bias is None else (bias.detach() * gain).requires_grad_(),
+    )

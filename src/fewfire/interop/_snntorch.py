@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fewfire.interop import _cells
-from fewfire.interop._chain import Chain, Clamped
-from fewfire.interop._peers import convert
+from fewfire.interop._chain import Chain, Clamped, Synapses
+from fewfire.interop._peers import convert, geometry
 from fewfire.nn import LIF, CubaLIF, Layer, Sequential
 from fewfire.surrogate import ATan, Boxcar, Sigmoid, SuperSpike, Surrogate
 
@@ -56,10 +56,8 @@ def _neurons(chain: Chain, neuron: Any, surrogate: Surrogate | None) -> None:
     state = "ui" if name == "Synaptic" else "u"
     if name == "RLeaky" and not neuron.all_to_all:
         state, constants["V"] = "us", chain.per_unit("V", neuron.recurrent.V)
-    elif name == "RLeaky" and type(neuron.recurrent) is torch.nn.Linear:
-        constants |= {"recurrent_weight": neuron.recurrent.weight, "recurrent_bias": neuron.recurrent.bias}
     elif name == "RLeaky":
-        raise ValueError(f"recurrence through {type(neuron.recurrent).__name__} cannot be matched")
+        constants["back"] = _recurrence(neuron.recurrent, chain.shape)
 
     factor = neuron.graded_spikes_factor
     graded = factor.requires_grad or bool((factor != 1).any())
@@ -70,6 +68,16 @@ def _neurons(chain: Chain, neuron: Any, surrogate: Surrogate | None) -> None:
         constants["factor"] = chain.per_unit("graded_spikes_factor", factor) if graded else None
         kind = functools.partial(Layer, _cells.SNNTORCH[state])
         chain.neurons(kind, reset_delay=bool(neuron.reset_delay), **constants)
+
+
+def _recurrence(module: Any, shape: tuple[int, ...]) -> Synapses:
+    if type(module) is torch.nn.Linear:
+        return Synapses(module.weight, module.bias)
+    if type(module) is not torch.nn.Conv2d or module.padding_mode != "zeros" or len(shape) != 3:
+        raise ValueError(
+            f"recurrence through {type(module).__name__} cannot be matched on neurons of {shape}"
+        )
+    return Synapses.convolving(shape, module.weight, module.bias, **geometry(module))
 
 
 def _surrogate(function: Any) -> Surrogate:

@@ -1,4 +1,4 @@
-"""SpikingJelly's LIFNode and IFNode."""
+"""SpikingJelly's LIFNode, ParametricLIFNode and IFNode."""
 
 import functools
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from fewfire.interop import _cells
-from fewfire.interop._chain import Chain
+from fewfire.interop._chain import Chain, parameter
 from fewfire.interop._peers import comes_from, convert
-from fewfire.nn import Layer, Sequential
+from fewfire.nn import Layer, Learned, Sequential
 from fewfire.surrogate import ATan, Sigmoid, Surrogate
 
 
@@ -18,16 +18,21 @@ def from_spikingjelly(
 ) -> Sequential:
     """A copy of SpikingJelly modules with the same spikes and gradients; see `from_snntorch`."""
     neurons = functools.partial(_neurons, surrogate=surrogate)
-    return convert(modules, shape, "spikingjelly", dict.fromkeys(("LIFNode", "IFNode"), neurons))
+    kinds = "LIFNode", "ParametricLIFNode", "IFNode"
+    return convert(modules, shape, "spikingjelly", dict.fromkeys(kinds, neurons))
 
 
 def _neurons(chain: Chain, neuron: Any, surrogate: Surrogate | None) -> None:
     if not getattr(neuron.surrogate_function, "spiking", True):
         raise ValueError("with spiking=False it sends smooth values, not spikes")
     _check_start(neuron)
+    if hasattr(neuron, "w"):
+        cell, decay = _cells.SPIKINGJELLY_LEARNED, {"leak": _leak(chain, neuron.w)}
+    else:
+        cell, decay = _cells.SPIKINGJELLY, {"tau": getattr(neuron, "tau", None)}
     chain.neurons(
-        functools.partial(Layer, _cells.SPIKINGJELLY),
-        tau=getattr(neuron, "tau", None),
+        functools.partial(Layer, cell),
+        **decay,
         decay_input=bool(getattr(neuron, "decay_input", False)),
         threshold=neuron.v_threshold,
         v_reset=neuron.v_reset or 0.0,
@@ -35,6 +40,15 @@ def _neurons(chain: Chain, neuron: Any, surrogate: Surrogate | None) -> None:
         detach_reset=neuron.detach_reset,
         surrogate=surrogate or _surrogate(neuron.surrogate_function),
     )
+
+
+def _leak(chain: Chain, w: torch.Tensor) -> Any:
+    """1 / tau = sigmoid(w), which is how `Learned` maps its `raw` parameter to the range from 0 to 1."""
+    leak = Learned(0.5, 0, 1)
+    leak.raw = parameter(w)
+    if w.numel() > 1:
+        leak.raw.data = torch.as_tensor(chain.per_unit("w", w)).detach().clone()
+    return leak
 
 
 def _check_start(neuron: Any) -> None:
