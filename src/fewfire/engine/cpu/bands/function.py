@@ -83,7 +83,8 @@ def _describe(call: Call) -> tuple[passes.Settings, dict[Name, Tensor]]:
     program = tracing.program(call.cell, constants.signature, False, differentiable)
     channels = call.input.connection.channels(call.units)
     plan = Plan(
-        *call.inputs.shape[:2],
+        len(call.inputs),
+        call.inputs.shape[1],
         call.input.connection,
         channels,
         program,

@@ -139,7 +139,8 @@ class _Builder:
                 4 * grid.padded * is_whole,
             )  # The cell's "sample" is a position.
         return Room(
-            *(scratch(grid.lines * grid.line_floats) for _ in range(2)),
+            scratch(grid.lines * grid.line_floats),
+            scratch(grid.lines * grid.line_floats),
             chunk,
             scratch(grid.width * grid.padded),
             scratch(bit_bytes(self.chunk_floats) // 4 + 2),

@@ -16,7 +16,7 @@ class Link(NamedTuple):
     connection: Connection
     width: int  # Of its currents.
     entries: int  # About how many it will be given in the whole pass.
-    variant: int
+    variant: int = 0
 
     @property
     def lag(self) -> int:

@@ -104,7 +104,7 @@ def _table(tasks: Tasks, link: Link) -> tuple[Any, list[tuple[Work, int]]]:
         else:
             work = Work(by_synapse.make_table, _synapse_table(tasks, link, taps))
             parts = threads.workers(
-                _SYNAPSE_COST * connection.sources * link.width * taps.count, tasks.workers
+                _SYNAPSE_COST * connection.sources * link.width * taps.used, tasks.workers
             )
         tasks.add([work], parts=parts)
         tasks.shared[link.name] = work
@@ -113,7 +113,7 @@ def _table(tasks: Tasks, link: Link) -> tuple[Any, list[tuple[Work, int]]]:
 
 def _source_table(memory: Memory, link: Link, taps: Taps) -> by_source.Table:
     stride = round_up(link.connection.sources, 16)
-    shares, slopes = (memory.scratch((taps.count + 1) * stride, "weights") for _ in range(2))
+    shares, slopes = (memory.scratch((taps.used + 1) * stride, "weights") for _ in range(2))
     return by_source.Table(
         taps, link.connection.sources, memory.scratch(stride, "weights"), shares, slopes, stride
     )
@@ -122,9 +122,9 @@ def _source_table(memory: Memory, link: Link, taps: Taps) -> by_source.Table:
 def _synapse_table(tasks: Tasks, link: Link, taps: Taps) -> by_synapse.Table:
     memory, piece = (
         tasks.memory,
-        next((size for size in by_synapse.PIECES if size >= taps.count), by_synapse.PIECES[-1]),
+        next((size for size in by_synapse.PIECES if size >= taps.used), by_synapse.PIECES[-1]),
     )
-    pieces = -(-taps.count // piece)
+    pieces = -(-taps.used // piece)
     strip = min(max(_STRIP_TAPS // (piece * pieces) // 16 * 16, 16), 64, round_up(link.width, 16))
     weights, places = (
         memory.scratch(_synapses(link, strip) * pieces * size, "weights") for size in (piece, 1)

@@ -60,8 +60,8 @@ def make_table(job: Table, turn: Turn) -> None:
         store(
             job.firsts + source, make_taps(job.taps, source, job.sources - source, shares, slopes, job.stride)
         )
-        store(shares + job.taps.count * job.stride, filled(lanes(), 0))
-        store(slopes + job.taps.count * job.stride, filled(lanes(), 0))
+        store(shares + job.taps.used * job.stride, filled(lanes(), 0))
+        store(slopes + job.taps.used * job.stride, filled(lanes(), 0))
 
 
 def add_currents(job: Currents, turn: Turn, start: int, stop: int, first: int, last: int) -> None:
@@ -82,7 +82,7 @@ def add_currents(job: Currents, turn: Turn, start: int, stop: int, first: int, l
             bounds = bounds_of(job.nonzeros, turn, step - job.lag, sample)
             for entry in range(bounds[0], bounds[1]):
                 source = indices[entry]
-                for tap in range(table.taps.count):
+                for tap in range(table.taps.used):
                     share = table.shares[tap * table.stride + source]
                     if share != 0:
                         later = _in_ring(job, ring, now + table.firsts[source] + tap)
@@ -112,7 +112,7 @@ def _reached(job: Gradients, sample: int, length: int, step: int, place: int, so
     """The gradient that a tap reaches, with its share and slope. Without one, any row does, beside zeros."""
     table, ahead = job.table, job.table.firsts[source] + tap
     row, exists = later_row(job.later, sample, length, step + ahead, place + ahead)
-    is_real, at = exists and tap < table.taps.count, tap * table.stride + source
+    is_real, at = exists and tap < table.taps.used, tap * table.stride + source
     return (
         row if is_real else job.weight + source * job.later.pending.width,
         table.shares[at] if is_real else 0.0,
@@ -130,7 +130,7 @@ def add_event_gradient(job: Gradients, turn: Turn, start: int, stop: int, first:
             for entry in range(bounds[0], bounds[1]):
                 source, found = indices[entry], filled(lanes(), 0)
                 weight = job.weight + source * width
-                for tap in range(0, job.table.taps.count, 2):
+                for tap in range(0, job.table.taps.used, 2):
                     early, early_share, _a = _reached(job, sample, length, step, place, source, tap)
                     late, late_share, _b = _reached(job, sample, length, step, place, source, tap + 1)
                     with_early = with_late = filled(lanes(), 0)
@@ -166,7 +166,7 @@ def add_parameter_gradients(job: Gradients, turn: Turn) -> None:
                 )
                 for entry in range(bounds[0], bounds[1]):
                     source = indices[entry]
-                    for tap in range(0, job.table.taps.count, 2):
+                    for tap in range(0, job.table.taps.used, 2):
                         early = _reached(job, sample, length, step, place, source, tap)
                         late = _reached(job, sample, length, step, place, source, tap + 1)
                         sums = partial + source * lanes()

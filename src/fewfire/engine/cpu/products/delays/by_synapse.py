@@ -105,7 +105,7 @@ def make_table(table: Table, turn: Turn) -> None:
             at, within = source * table.width + unit, unit % table.strip
             firsts = make_taps(table.taps, at, table.width - unit, shares, slopes, lanes())
             weight = load(table.weight + at, lanes(), table.width - unit)
-            for tap in range(table.taps.count):
+            for tap in range(table.taps.used):
                 store(shares + tap * lanes(), load(shares + tap * lanes(), lanes()) * weight)
             row = _row_of(table, unit // table.strip, source) + within * table.pieces
             transpose(table.weights + row * table.piece, taps, shares, lanes(), lanes(), taps)
@@ -160,7 +160,7 @@ def _fill_window(job: Gradients, turn: Turn, strip: int, sample: int, begin: int
     table, length, reached = job.table, length_of(turn, sample), steps + job.table.taps.longest
     (window, rows), (left, units, _) = _own_floats(table, turn), _strip_at(table, strip)
     padded, place = units + 15 & -16, begin % job.later.rows.steps
-    for first in range(0, reached + table.piece * table.pieces - table.taps.count, 16):
+    for first in range(0, reached + table.piece * table.pieces - table.taps.used, 16):
         for ahead in range(first, first + 16):
             row, exists = later_row(job.later, sample, length, begin + ahead, place + ahead)
             real = units if exists and ahead < reached else 0
@@ -241,7 +241,7 @@ def _through_the_taps(job: Gradients, turn: Turn, strip: int) -> None:
             own = job.of_taps + (_row_of(table, strip, source) * table.piece + unit * taps)
             transpose(sums, lanes(), own, taps, taps, lanes())
             of_weight = of_delay = filled(lanes(), 0)
-            for tap in range(0, table.taps.count * lanes(), lanes()):
+            for tap in range(0, table.taps.used * lanes(), lanes()):
                 of_weight += load(shares + tap, lanes()) * load(sums + tap, lanes())
                 of_delay += load(slopes + tap, lanes()) * load(sums + tap, lanes())
             store(job.of_weight + at, of_weight, real)

@@ -11,7 +11,7 @@ class Taps(NamedTuple):
     delays: Floats
     spread: Floats  # One number.
     longest: int
-    count: int  # Of consecutive taps, outside which a delay has neither a share nor a slope.
+    used: int  # So many consecutive taps, outside which a delay has neither a share nor a slope.
 
 
 def tap_count(longest: int, spread: float) -> int:
@@ -29,11 +29,11 @@ def make_taps(taps: Taps, at: int, number: int, shares: Floats, slopes: Floats, 
         taps.spread[0],
     )
     delay = where(given < 0, filled(lanes(), 0), where(given > longest, longest, given))
-    latest = filled(lanes(), taps.longest + 1 - taps.count)
+    latest = filled(lanes(), taps.longest + 1 - taps.used)
     first = truncated(where(delay > spread, where(delay - spread < latest, delay - spread, latest), 0))
     is_longest, is_inside, reach = delay == longest, delay == given, 1 + spread
     total = total_slope = filled(lanes(), 0)
-    for tap in range(taps.count):
+    for tap in range(taps.used):
         ahead = as_floats(first + tap) - delay
         rises = _between(ahead, 0, reach, is_longest)
         falls = _between(ahead, 0 - reach, 0, is_longest)
@@ -42,7 +42,7 @@ def make_taps(taps: Taps, at: int, number: int, shares: Floats, slopes: Floats, 
         store(shares + tap * stride, share)
         store(slopes + tap * stride, slope)
         total, total_slope = total + share, total_slope + slope
-    for tap in range(taps.count):
+    for tap in range(taps.used):
         share = load(shares + tap * stride, lanes()) / total
         slope = (load(slopes + tap * stride, lanes()) - share * total_slope) / total
         store(shares + tap * stride, share)
