@@ -76,6 +76,9 @@ class Code:
         in_python, for_integers, for_floats = _ARITHMETIC[kind]
         if is_constant(left) and is_constant(right):
             return in_python(left, right)
+        if isinstance(right, Pointer):  # Their distance, in elements.
+            to, start = (self.builder.ptrtoint(each.address, I64) for each in (left, right))
+            return self.builder.sdiv(self.builder.sub(to, start), I64(size_of(right.element)))
         if isinstance(left, Pointer):
             return self.advance(left, right if kind is ast.Add else self.binary(kind, 0, right))
         is_float, pairs = self._operands(left, right)

@@ -14,7 +14,8 @@ from llvmlite import ir
 from fewfire.engine.cpu.compiler import ir_tools
 from fewfire.engine.cpu.compiler.ir_tools import ADDRESS, F32, I8, I32, I64
 
-# Pointers support `p[i]`, `p[i] = x`, `p + i` and `if p`. One to structures is `Annotated[Any, Structure]`.
+# Pointers support `p[i]`, `p[i] = x`, `p + i`, `p - q` and `if p`. One to structures is `Annotated[Any,
+# Structure]`.
 Floats = Annotated[Any, F32]
 Ints = Annotated[Any, I32]
 Shorts = Annotated[Any, ir.IntType(16)]  # Unsigned.

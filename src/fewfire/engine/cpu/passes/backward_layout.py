@@ -150,7 +150,7 @@ class _Builder:
         parts: dict[str, Any] = {"listed": listed}
         after = []
         if layer.recurrent is not None:
-            link = stack.link(k, "recurrent", self.entries[k + 1])
+            link = stack.link(k, "recurrent", self.entries[k + 1])._replace(samples=self.chain.samples)
             recurrence = PRODUCTS[type(layer.recurrent)].event_gradient(self.tasks, link, listed, fed_back)
             parts["recurrence"], after = recurrence.stage, recurrence.after
             parts["final"] = memory.operand(gradient_of((k, "final emitted", 0)), shape)

@@ -17,6 +17,7 @@ class Link(NamedTuple):
     width: int  # Of its currents.
     entries: int  # About how many it will be given in the whole pass.
     variant: int = 0
+    samples: int = 0  # Of the largest group, for the event gradient of a recurrence.
 
     @property
     def lag(self) -> int:

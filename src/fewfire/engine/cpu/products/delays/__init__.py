@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from fewfire.connections import Delays, Tensors
-from fewfire.engine.cpu.products.delays import by_source, by_synapse, pending
+from fewfire.engine.cpu.products.delays import by_source, by_synapse, pending, source_gradients
 from fewfire.engine.cpu.products.delays.pending import Later, Pending
 from fewfire.engine.cpu.products.delays.taps import Taps, tap_count
 from fewfire.engine.cpu.products.link import Link, gradient_of
@@ -15,6 +15,7 @@ from fewfire.engine.cpu.runtime.tasks import Tasks, Work
 
 _WINDOW_STEPS = 128  # A longer window is filled less often, and reaches further out of the cache.
 _STRIP_TAPS = 256  # For each source: with fewer, finding a row costs as much as using it.
+_SET_FLOATS = 1 << 17  # So many gradients stay in cache while the sources pass over them.
 _SYNAPSE_COST = 16  # In multiply-adds of a matrix, which takes a whole register at once.
 
 
@@ -38,11 +39,10 @@ def currents(tasks: Tasks, link: Link, nonzeros: Lists, out: Rows) -> Work:
         return Work(
             by_synapse.add_currents, by_synapse.Currents(table, state, nonzeros, link.lag, out), after
         )
-    stride = padded(link.width)
-    rings = Rows(
-        memory.scratch(batch * (longest + 1) * stride, "weights"), longest + 1, stride, (longest + 1) * stride
-    )
-    job = by_source.Currents(table, link.parameter(memory, "weight"), state, rings, nonzeros, link.lag, out)
+    most = (longest + 1) * table.sources
+    flying, counts = _entries(memory, batch, most), memory.scratch(16 * batch)
+    arriving = _entries(memory, tasks.workers, link.variant * table.sources)
+    job = by_source.Currents(table, state, flying, counts, arriving, nonzeros, link.lag, out)
     return Work(by_source.add_currents, job, after)
 
 
@@ -52,8 +52,15 @@ def event_gradient(tasks: Tasks, link: Link, listed: Lists, gradients: Rows) -> 
         return Work(
             by_synapse.add_event_gradient, by_synapse.Gradients(table, later, listed, link.lag), after
         )
-    job = by_source.Gradients(table, link.parameter(tasks.memory, "weight"), later, listed, link.lag)
-    return Work(by_source.add_event_gradient, job, after)
+    steps, stride = tasks.span.block_steps + table.taps.longest, padded(table.sources)
+    own = (link.samples if link.lag else 1) * steps * stride
+    arrivals = Rows(tasks.memory.scratch(tasks.workers * own), steps, stride, link.lag * steps * stride, own)
+    arriving = _entries(tasks.memory, tasks.workers, table.sources)
+    return Work(
+        by_source.add_event_gradient,
+        by_source.Dots(table, later, listed, link.lag, arriving, arrivals),
+        after,
+    )
 
 
 def parameter_gradients(
@@ -67,12 +74,24 @@ def parameter_gradients(
         of_taps = memory.scratch(_synapses(link, table.strip) * table.piece * table.pieces, "weights")
         own = by_synapse.Gradients(table, later, nonzeros, link.lag, of_taps, of_weight, of_delay)
         return None, Work(by_synapse.add_parameter_gradients, own, after, _SYNAPSE_COST * cost)
-    partial = memory.scratch(-(-link.width // by_source.STRIP) * sources * 16, "weights")
-    weight = link.parameter(memory, "weight")
-    job = by_source.Gradients(table, weight, later, nonzeros, link.lag, of_weight, partial, of_delay)
-    sums = Work(by_source.add_parameter_gradients, job, after, cost)
-    tasks.add([Work(by_source.sum_delay_gradients, job, [(sums, 0)])])
-    return None, sums
+    if nonzeros.entries_stride >= 2**31 and link.entries >= 2**30:  # The sort counts in 32 bits.
+        raise ValueError("expected fewer than 2**30 entries in a layer's input; use a smaller batch")
+    rows = tasks.span.block_steps + table.taps.longest + 1
+    samples = max(_SET_FLOATS // (rows * link.width), 1)
+    pairs = round_up(-(-tasks.span.batch // samples) * sources + 2, 16)
+    stride, own_stride = pairs + 2 * nonzeros.entries_stride, round_up(max(samples * rows, link.width), 16)
+    ordered = memory.scratch(slots * stride, "lists"), stride, pairs
+    places = (
+        memory.scratch(2 * tasks.workers * own_stride),
+        memory.scratch(tasks.workers * own_stride),
+        own_stride,
+    )
+    job = source_gradients.Gradients(
+        table, later, nonzeros, link.lag, samples, *ordered, *places, of_weight, of_delay
+    )
+    return Work(source_gradients.sort_by_source, job), Work(
+        source_gradients.add_gradient_rows, job, after, cost
+    )
 
 
 def state_gradients(tasks: Tasks, link: Link, gradients: Rows) -> Work:
@@ -86,6 +105,12 @@ def _later(tasks: Tasks, link: Link, gradients: Rows) -> Later:
     return Later(
         gradients, Pending(0, tasks.memory.operand(gradient_of(link.final("pending")), shape), *shape[1:])
     )
+
+
+def _entries(memory: Memory, lists: int, entries: int) -> by_source.Entries:
+    stride = padded(entries + 32)
+    indices, values, taps = (memory.scratch(lists * stride, "lists") for _ in range(3))
+    return by_source.Entries(indices, values, taps, stride)
 
 
 def _synapses(link: Link, strip: int) -> int:
@@ -114,9 +139,8 @@ def _table(tasks: Tasks, link: Link) -> tuple[Any, list[tuple[Work, int]]]:
 def _source_table(memory: Memory, link: Link, taps: Taps) -> by_source.Table:
     stride = round_up(link.connection.sources, 16)
     shares, slopes = (memory.scratch((taps.used + 1) * stride, "weights") for _ in range(2))
-    return by_source.Table(
-        taps, link.connection.sources, memory.scratch(stride, "weights"), shares, slopes, stride
-    )
+    weight, firsts = link.parameter(memory, "weight"), memory.scratch(stride, "weights")
+    return by_source.Table(taps, weight, link.connection.sources, firsts, shares, slopes, stride)
 
 
 def _synapse_table(tasks: Tasks, link: Link, taps: Taps) -> by_synapse.Table:

@@ -52,11 +52,11 @@ def dot_rows(job: Dots, turn: Turn, start: int, stop: int, first: int, last: int
                 prefetch_floats(row + job.gradients.step_stride, 0 if job.lag else width)
                 bounds = bounds_of(job.listed, turn, step, sample)
                 at = bounds[0]
-                _dot_list(row, strip, weight.row_stride, width, indices + at, values + at, bounds[1] - at)
+                dot_list(row, strip, weight.row_stride, width, indices + at, values + at, bounds[1] - at)
                 ahead, row = ahead + pace, row + job.gradients.step_stride
 
 
-def _dot_list(
+def dot_list(
     row: Floats, strip: Floats, stride: int, width: int, indices: Ints, out: Floats, count: int
 ) -> None:
     column = 0

@@ -59,22 +59,42 @@ def pace_of(matrix: Strips, number: int, lists: int) -> int:
     return (matrix.strip_stride // max(lists, 1) + 15) & -16 if is_followed else 0
 
 
-def sum_rows(out: Floats, strip: Floats, stride: int, width: int, entries: Entries, add: bool) -> None:
-    """out = sum of value * strip[index] over the entries in their order, plus what it held if `add`."""
+def sum_rows(
+    out: Floats,
+    strip: Floats,
+    stride: int,
+    width: int,
+    entries: Entries,
+    add: bool,
+    onto: Floats | None = None,
+) -> None:
+    """out = sum of value * strip[index] over the entries in their order, plus what it held if `add`.
+
+    With `onto`, the sum starts from that row.
+    """
     column = 0
     for size in piece_sizes():
         while column + size <= width:
-            _sum_piece(out + column, strip + column, stride, entries, add, size, None)
+            _sum_piece(out, strip, stride, entries, add, onto, column, size, None)
             column += size
     if column < width:
-        _sum_piece(out + column, strip + column, stride, entries, add, 4 * lanes(), width - column)
+        _sum_piece(out, strip, stride, entries, add, onto, column, 4 * lanes(), width - column)
 
 
 def _sum_piece(
-    out: Floats, rows: Floats, stride: int, entries: Entries, add: bool, size: int, only: int | None
+    row: Floats,
+    strip: Floats,
+    stride: int,
+    entries: Entries,
+    add: bool,
+    onto: Floats | None,
+    column: int,
+    size: int,
+    only: int | None,
 ) -> None:
     indices, values, count, spacing = entries
-    total = filled(size, 0)
+    out, rows = row + column, strip + column
+    total = filled(size, 0) if onto is None else load(onto + column, size, only)
     for k in range(0, count * spacing, spacing):
         total = fma(values[k], load(in_a_register(rows + indices[k] * stride), size, only), total)
     if add:
