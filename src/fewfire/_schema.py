@@ -23,7 +23,7 @@ def key(
 
     Args:
         valid: the choices of a text, or the lowest and highest value of a number or of a list's numbers.
-        only: the cells or kinds of data that it applies to; empty for all.
+        only: the cells, traits of cells or kinds of data that it applies to; empty for all.
         named: it cannot be passed by position, and so does not move the settings after it.
     """
     metadata = {"meaning": meaning, "valid": valid, "only": only}
@@ -49,15 +49,17 @@ def check(settings: Any, prefix: str = "") -> None:
         object.__setattr__(settings, field.name, value)
 
 
-def meanings(settings: Any, case: str) -> dict[str, str]:
-    """A line on each setting that applies in this case, which is a cell or a kind of data."""
+def meanings(settings: Any, *cases: str) -> dict[str, str]:
+    """A line on each setting that applies in one of these cases: cells, their traits, or a kind of data."""
     declared = {field.name: field.metadata for field in keys(settings)}
-    return {name: about["meaning"] for name, about in declared.items() if case in (about["only"] or [case])}
+    return {
+        name: about["meaning"] for name, about in declared.items() if {*cases} & {*(about["only"] or cases)}
+    }
 
 
-def values(settings: Any, case: str) -> dict[str, Any]:
-    """The settings that apply in this case, as TOML and JSON hold them."""
-    found = {name: getattr(settings, name) for name in meanings(settings, case)}
+def values(settings: Any, *cases: str) -> dict[str, Any]:
+    """The settings that apply in one of these cases, as TOML and JSON hold them."""
+    found = {name: getattr(settings, name) for name in meanings(settings, *cases)}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in found.items()}
 
 

@@ -46,7 +46,7 @@ def register(commands: Any) -> None:
 
 def _plan(arguments: argparse.Namespace) -> None:
     from fewfire.checkpoint import forecasting, format_size, parse_size
-    from fewfire.training import ASSUMED_ACTIVITY, Recipe, forecast
+    from fewfire.training import ASSUMED_ACTIVITY, Recipe, forecast, outline, widest
 
     recipe = Recipe.read(arguments.recipe).replace(_runs.changes(arguments, path=arguments.data))
     device = _device(arguments)
@@ -54,10 +54,9 @@ def _plan(arguments: argparse.Namespace) -> None:
     budget = device.memory if device else None if memory is None else parse_size(memory, "--memory")
     planner, rows, chosen = forecast(recipe, arguments.steps, budget, device)
 
-    widths = "-".join(map(str, (recipe.data.inputs, *recipe.model.hidden)))
     dense = recipe.data.is_audio and recipe.data.encoding == "dense"
     source = recipe.path or ("random input" if dense else f"random input at {ASSUMED_ACTIVITY:.0%} activity")
-    _runs.say(f"{widths} {recipe.model.cell}, batch {recipe.train.batch_size}, {arguments.steps:,} steps")
+    _runs.say(f"{outline(recipe)}, batch {recipe.train.batch_size}, {arguments.steps:,} steps")
     costs, remote = planner.costs, planner.remote
     _runs.say(
         f"on {source}, a step holds {format_size(costs.step + costs.entry * costs.entries)} "
@@ -70,7 +69,7 @@ def _plan(arguments: argparse.Namespace) -> None:
     else:
         _runs.say(f"predicted for this machine, with {link}")
     _runs.say("")
-    _table(rows, budget, max(recipe.model.hidden))
+    _table(rows, budget, widest(recipe))
     if budget:
         _runs.say("")
         _runs.say(

@@ -32,7 +32,8 @@ def _recipe(arguments: argparse.Namespace) -> None:
 
     if arguments.source is None:
         for name in RECIPES:
-            _runs.say(f"{name:16} {locate(name).read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+            about = locate(name).read_text("utf-8").splitlines()[0].removeprefix("# ")
+            _runs.say(f"{name:{max(map(len, RECIPES))}} {about}")
         return
     source = Path(arguments.source).expanduser()
     changes = _runs.changes(arguments, time_unit=arguments.time_unit)

@@ -2,6 +2,7 @@
 
 from fewfire.connections.convolution import Conv1d, Conv2d
 from fewfire.connections.convolution import Convolution as Convolution
+from fewfire.connections.delays import LONGEST as LONGEST
 from fewfire.connections.delays import Delays
 from fewfire.connections.dense import dense_product as dense_product
 from fewfire.connections.matrix import Matrix as Matrix

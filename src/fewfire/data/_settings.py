@@ -39,7 +39,7 @@ _EVENT_PRESETS: dict[str, dict[str, Any]] = {
 }
 _PRESETS = _EVENT_PRESETS | _AUDIO_PRESETS
 SOURCES = tuple(_PRESETS)
-_EVENTS, _AUDIO = ("events",), ("audio",)
+_EVENTS, _AUDIO, _BOTH = ("events",), ("audio",), ("events", "audio")
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,12 @@ class Settings:
     max_steps: int = key(
         0, "crop longer samples; 0 crops those far beyond the rest", (0, MAX_STEPS), named=True
     )
+    frames: int = key(
+        0, "cut each recording into this many steps, whatever its length", (0, MAX_STEPS), _BOTH, named=True
+    )
+    frames_by: str = key(
+        "time", 'frames of equal "time", or "count" of events', ("time", "count"), _EVENTS, True
+    )
 
     sensor: tuple[int, ...] = key((), "[channels] or [width, height, polarities]", only=_EVENTS)
     resize: tuple[int, ...] = key((), "pool to [channels] or [width, height]; empty for none", only=_EVENTS)
@@ -76,6 +82,9 @@ class Settings:
     window: float = key(0.032, "seconds of audio in each spectrum", (1e-4, 2), _AUDIO)
     floor: float = key(-80.0, "the level of silence, in dB below full scale", (-200, 0), _AUDIO)
     normalize: bool = key(False, "scale each clip so that its peak is full scale", only=_AUDIO)
+    trim: float = key(0.0, "cut off the ends that are this many dB below the peak", (0, 200), _AUDIO, True)
+    pause: float = key(0.0, "with trim: keep one sound, which a pause this long ends", (0, 1e9), _AUDIO, True)
+    center: bool = key(False, "move each clip's own mean level to the data's", only=_AUDIO, named=True)
     mean: float = key(0.0, "mean level of the training data, in dB", (-1000, 1000), _AUDIO)
     deviation: float = key(0.0, "its standard deviation; 0 fits both", (0, 1000), _AUDIO)
 
@@ -85,6 +94,7 @@ class Settings:
     drop: float = key(0.0, "augmentation: share of events dropped, or of audio masked at most", (0, 0.9))
     noise: float = key(0.0, "augmentation: add noise of up to this share of the signal", (0, 10))
     gain: float = key(0.0, "augmentation: change the loudness by up to this many dB", (0, 100), _AUDIO)
+    colour: float = key(0.0, "augmentation: a smooth filter of about this many dB", (0, 40), _AUDIO, True)
 
     @staticmethod
     def of(source: str, **changes: Any) -> "Settings":
@@ -105,6 +115,10 @@ class Settings:
             raise ValueError(f"expected each class once, got classes = {list(self.classes)}")
         if (self.test_groups or self.validation_groups) and not self.group:
             raise ValueError('test_groups and validation_groups need group, such as group = "speaker"')
+        if self.frames and self.steps:
+            raise ValueError(
+                "expected frames or steps, not both; set steps = 0 to cut recordings into frames"
+            )
         if self.is_audio:
             self._check_audio()
         else:
@@ -138,14 +152,20 @@ class Settings:
 
     @property
     def is_augmented(self) -> bool:
-        return any((self.shift, self.stretch, self.jitter, self.drop, self.noise, self.gain))
+        return any((self.shift, self.stretch, self.jitter, self.drop, self.noise, self.gain, self.colour))
 
     @property
     def inputs(self) -> int:
         """The number of units in a sample."""
+        return math.prod(self.shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """How those units lie: a camera's (polarities, height, width), or else (channels, length)."""
         if self.is_audio:
-            return self.bands * (2 if self.encoding == "spikes" else 1)
-        return math.prod(grid_of(self))
+            return 2 if self.encoding == "spikes" else 1, self.bands
+        width, height, polarities = grid_of(self)
+        return (polarities, height, width) if height > 1 else (polarities, width)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that apply to this source, such that `Settings.of(**s.to_dict()) == s`."""
@@ -177,12 +197,14 @@ def encoding_of(settings: Settings) -> dict[str, Any]:
     """The settings that decide what a sample means."""
     audio = "encoding threshold sample_rate bands low high window floor normalize mean deviation"
     values = settings.to_dict()
-    return {
-        name: values[name] for name in f"dt steps {audio if settings.is_audio else 'sensor resize'}".split()
-    }
+    names = (
+        f"dt steps frames {f'{audio} trim pause center' if settings.is_audio else 'sensor resize frames_by'}"
+    )
+    return {name: values[name] for name in names.split()}
 
 
 def check_encoding(found: Mapping[str, Any], settings: Settings) -> None:
     for name, value in encoding_of(settings).items():
-        if found.get(name) != value:
+        # Samples that were saved before a setting existed were encoded as its default does.
+        if found.get(name, Settings.__dataclass_fields__[name].default) != value:
             raise ValueError(f"expected samples encoded with {name} = {value!r}, got {found.get(name)!r}")

@@ -11,6 +11,8 @@ from fewfire.training.recipes.recipe import RECIPES, Recipe
 from fewfire.training.recipes.recipe import locate as locate
 from fewfire.training.recipes.starter import propose_recipe
 from fewfire.training.recipes.toml import assignment as assignment
+from fewfire.training.recipes.wiring import outline as outline
+from fewfire.training.recipes.wiring import widest as widest
 from fewfire.training.runs.evaluation import Evaluation
 from fewfire.training.runs.run import Run, load_run
 

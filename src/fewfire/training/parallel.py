@@ -13,6 +13,7 @@ from fewfire import distributed
 from fewfire.training.loop.fit import fit
 from fewfire.training.loop.parallel_trainers import DataTrainer, PipelineTrainer, ShardTrainer
 from fewfire.training.loop.watchers import Watchers
+from fewfire.training.recipes.models import check_combines
 from fewfire.training.recipes.recipe import Recipe
 from fewfire.training.recipes.settings import ParallelSettings
 from fewfire.training.runs import folders
@@ -69,6 +70,9 @@ def train(
                 "torchrun, where rank 0 calls it, or stop early with train.patience"
             )
         log = told.log
+        if not resume:
+            with warnings.catch_warnings(action="ignore"):  # The leader will give them.
+                check_combines(recipe.replace(changes))  # Starting the workers takes seconds.
         arguments = (recipe, changes, folder, resume, log is not None, settings.mode)
 
         def listen(message: str | Warning) -> None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 
+from fewfire.connections import Delays
 from fewfire.events import Events, lists
-from fewfire.nn import Profile
+from fewfire.nn import Layer, Profile
 from fewfire.tasks import KINDS, Figure
 
 if TYPE_CHECKING:
@@ -17,7 +19,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "activity",
+    "activity_maps",
     "confusion_matrix",
+    "delays",
     "learning_curves",
     "operations",
     "prediction",
@@ -30,6 +34,7 @@ _BLUE, _ORANGE, _GREY = "#1f63b5", "#d9730d", "#c3c9d1"
 _MOST_NAMES, _MOST_COUNTS, _LONGEST_NAME = 40, 20, 24
 _WIDEST_LINEAR_RANGE = 100  # A loss that falls by more lies flat on a linear axis for most of the run.
 _FIGURES = {figure.name: figure for task in KINDS.values() for figure in task.figures}
+_MOST_MAPS = 16  # More tiles would be too small to read.
 Layers = Profile | Mapping[str, Mapping[str, Any]]
 
 
@@ -153,6 +158,58 @@ def raster(x: Events | Tensor, sample: int = 0, *, ax: Axes | None = None) -> Ax
     else:
         ax.imshow(x[:, 0].T.float().numpy(), aspect="auto", origin="lower", interpolation="nearest")
     ax.set(xlabel="step", ylabel="unit", xlim=(-0.5, steps - 0.5), ylim=(-0.5, units - 0.5))
+    return ax
+
+
+def activity_maps(
+    x: Events | Tensor, shape: Sequence[int], sample: int = 0, *, ax: Axes | None = None
+) -> Axes:
+    """One sample of `[T, B, N]`, summed over time, with a tile for each channel of a layer's `out_shape`.
+
+    Of more than 16 maps it shows the most active. Channels of one row, as a `Conv1d` has, make one image.
+    """
+    if len(x.shape) != 3 or not 0 <= sample < x.shape[1]:
+        raise ValueError(f"expected [steps, batch, units] with a sample {sample}, got {list(x.shape)}")
+    if len(shape) not in (2, 3) or math.prod(shape) != x.shape[2]:
+        raise ValueError(
+            f"expected a shape of channels and places with {x.shape[2]} units, got {tuple(shape)}"
+        )
+    ax, totals = _axes(ax), x[:, sample : sample + 1].detach().to("cpu").sum((0, 1)).reshape(*shape).numpy()
+    if len(shape) == 2:
+        picture = totals
+        ax.set(xlabel="place", ylabel="channel")
+    else:
+        shown = np.sort(np.argsort(-np.abs(totals).sum((1, 2)), kind="stable")[:_MOST_MAPS])
+        columns, (height, width) = math.ceil(math.sqrt(len(shown))), shape[1:]
+        # What stays NaN is not drawn, and so parts the tiles.
+        picture = np.full(
+            (math.ceil(len(shown) / columns) * (height + 1) - 1, columns * (width + 1) - 1), np.nan
+        )
+        for tile, channel in enumerate(shown):
+            top, left = tile // columns * (height + 1), tile % columns * (width + 1)
+            picture[top : top + height, left : left + width] = totals[channel]
+        ax.set(xticks=[], yticks=[], xlabel=f"{len(shown)} of {shape[0]} channels, each {height} x {width}")
+        ax.set_frame_on(False)
+    drawn = ax.imshow(picture, aspect="auto" if len(shape) == 2 else "equal", interpolation="nearest")
+    ax.figure.colorbar(drawn, ax=ax, label="sum over time")
+    return ax
+
+
+def delays(layer: Layer, role: str = "input", *, ax: Axes | None = None) -> Axes:
+    """How a layer's "input" or "recurrent" delays lie, by their number and by the weight that they carry."""
+    if not isinstance(connection := getattr(layer, f"{role}_connection", None), Delays):
+        raise ValueError(f"expected a layer whose {role} connection is Delays, got {connection}")
+    delay, weight = (getattr(layer, f"{role}_{name}").detach().cpu().double() for name in ("delay", "weight"))
+    sizes = weight.abs() if delay.dim() == 2 else weight.abs().sum(1)
+    ax, steps = _axes(ax), delay.clamp(0, connection.longest).flatten().numpy()
+    edges = np.arange(connection.longest + 2) - 0.5
+    counts, carried = (np.histogram(steps, edges, weights=w)[0] for w in (None, sizes.flatten().numpy()))
+    ax.stairs(counts / counts.sum(), edges, fill=True, color=_GREY, label=f"of {connection.per}s")
+    ax.stairs(carried / (carried.sum() or 1), edges, color=_BLUE, linewidth=1.5, label="of weight")
+    ax.set(xlabel="delay in steps", ylabel="share")
+    ax.locator_params(axis="x", integer=True)
+    ax.yaxis.set_major_formatter(_percent)
+    ax.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
     return ax
 
 

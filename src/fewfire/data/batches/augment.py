@@ -11,10 +11,12 @@ from fewfire.data import _kernels
 from fewfire.data._kernels import ONE, EventChange, LevelChange, Place, Timing
 from fewfire.data._settings import MAX_STEPS, Settings, grid_of
 from fewfire.data._sparse import Sparse
+from fewfire.data.encoding import mel
 from fewfire.data.encoding.store import Store
 
 Draws = list[float]
 _NEPERS = math.log(10) / 10  # The natural logarithm of the power ratio that is 1 dB.
+_RIPPLES = 4  # In a random filter. Finer ones would move the peaks that tell one vowel from another.
 
 
 def draws_for(seed: int, epoch: int, name: str) -> Draws:
@@ -61,14 +63,31 @@ def augment_levels(
         _kernels.warp_levels(store.bytes, clips, settings.bands),
         [c.timing.steps for c in clips],
     )
+    if settings.colour:
+        levels = _filtered(levels, lengths, settings, draws)
     if settings.gain or settings.noise:
         levels = _mixed(levels, lengths, settings, draws)
-    rest = levels
+    rest = levels = mel.centered(levels, lengths, settings)
     for steps, (*_, step_share, band_share, step_place, band_place, _) in zip(lengths, draws, strict=True):
         clip, rest = rest[:steps], rest[steps:]
         clip[_run(steps, step_share * settings.drop, step_place)] = settings.mean
         clip[:, _run(settings.bands, band_share * settings.drop, band_place)] = settings.mean
     return levels, lengths
+
+
+def _filtered(
+    levels: np.ndarray, lengths: list[int], settings: Settings, draws: Sequence[Draws]
+) -> np.ndarray:
+    """As heard through another microphone or room, whose response is a sum of slow cosines over the bands."""
+    # Each byte of a clip's last draw is the height of one cosine.
+    heights = (np.array(draws)[:, -1:] * 256.0 ** np.arange(_RIPPLES) % 1 * 2 - 1) * settings.colour / 2
+    ripples = np.cos(
+        np.pi * np.outer(np.arange(1, _RIPPLES + 1), np.arange(settings.bands) + 0.5) / settings.bands
+    )
+    gains = np.exp((heights[:, :, None] * ripples).sum(1) * _NEPERS).astype(np.float32)
+    silence = np.exp(np.float32(settings.floor) * _NEPERS)
+    power = np.maximum(np.exp(levels * _NEPERS) - silence, 0)
+    return np.log(power * np.repeat(gains, lengths, 0) + silence) / _NEPERS
 
 
 def _mixed(levels: np.ndarray, lengths: list[int], settings: Settings, draws: Sequence[Draws]) -> np.ndarray:
@@ -96,5 +115,9 @@ def _timing(steps: int, settings: Settings, shift: float, stretch: float) -> Tim
     """The one under which: new time = scale * old time + delay."""
     scale = 1 + (2 * stretch - 1) * settings.stretch
     delay = (2 * shift - 1) * min(settings.shift / settings.dt, steps * scale / 2)
+    if settings.frames:
+        # The frames cover a window of the recording, which is stretched about its middle.
+        start = (steps - steps / scale) / 2 - delay / scale
+        return Timing(settings.frames, round(start * ONE), round(steps / scale / settings.frames * ONE))
     new_steps = settings.steps or min(max(math.ceil(steps * scale + delay), 1), MAX_STEPS)
     return Timing(new_steps, round(-delay / scale * ONE), round(ONE / scale))

@@ -17,6 +17,7 @@ from fewfire.data._settings import Settings, check_encoding, encoding_of
 from fewfire.data._sparse import Sparse, float_type
 from fewfire.data.batches import state
 from fewfire.data.batches.collate import Batch, pad_sparse
+from fewfire.data.encoding import mel
 from fewfire.data.encoding.store import Store, steps_of
 from fewfire.events import Events
 
@@ -107,7 +108,9 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
             return pad_sparse([Sparse(*store[row]) for row in rows], settings.inputs, labels)
         if self._draw is None:
             clips = [store[row][0].reshape(-1, settings.bands) for row in rows]
-            return _audio_batch(np.concatenate(clips), list(map(len, clips)), settings, labels)
+            clips = [mel.in_frames(clip, settings.frames) for clip in clips] if settings.frames else clips
+            steps = list(map(len, clips))
+            return _audio_batch(mel.centered(np.concatenate(clips), steps, settings), steps, settings, labels)
         from fewfire.data.batches import augment  # It loads the compiler.
 
         draws = [augment.draws_for(*self._draw, self._names[row]) for row in rows]

@@ -36,6 +36,8 @@ def bin_recording(
 def encode_recording(recording: Recording, settings: Settings) -> tuple[Sparse, int]:
     if recording.unit == FRAME:
         return _encode_frames(recording, settings)
+    if settings.frames:
+        return _cut_into_frames(recording, settings), 0
     unit = recording.unit or settings.time_unit
     if not unit:
         raise ValueError(missing_unit(recording))
@@ -46,21 +48,38 @@ def encode_recording(recording: Recording, settings: Settings) -> tuple[Sparse, 
     return bin_recording(recording, settings.sensor, dt, t0, settings.steps, settings.resize)
 
 
+def _cut_into_frames(recording: Recording, settings: Settings) -> Sparse:
+    """Every event is kept, and the first and the last bound the frames, so `origin` plays no part."""
+    t, frames = recording.t, settings.frames
+    units, size = _units(recording, settings.sensor, settings.resize)
+    bins = np.zeros(len(t), np.int64)
+    if len(t) and settings.frames_by == "count":
+        bins[np.argsort(t, kind="stable")] = np.arange(len(t)) * frames // len(t)
+    elif len(t) and t.max() > t.min():
+        # Whole times are subtracted as such, since a clock's readings may not fit a double.
+        times = t.astype(np.float64 if t.dtype.kind == "f" else np.int64)
+        elapsed = (times - times.min()).astype(np.float64)
+        bins = np.minimum(elapsed * frames // elapsed.max(), frames - 1).astype(np.int64)
+    return Sparse(*count_events(bins, units, size, frames))
+
+
 def _encode_frames(recording: Recording, settings: Settings) -> tuple[Sparse, int]:
     """One step for each frame. Pooling adds values up, as it does counts.
 
     The values are integers if all are counts that fit 16 bits, and else of torch's default type.
     """
     assert recording.values is not None
-    steps = settings.steps or recording.frames
-    kept = recording.t < steps
+    steps, t = settings.frames or settings.steps or recording.frames, recording.t
+    if settings.frames:  # The file's own frames are shared out evenly, and added up.
+        t = t.astype(np.int64) * steps // max(recording.frames, 1)
+    kept = t < steps
     units, size = _units(recording, settings.sensor, settings.resize)
     if (*recording.sensor, 1)[:2] != (*settings.sensor, 1)[:2]:
         raise ValueError(
             f"its frames are for the sensor {list(recording.sensor)}, but sensor = {list(settings.sensor)}; "
             "change sensor, or list the file in exclude"
         )
-    places, entry = np.unique(recording.t[kept] * size + units[kept], return_inverse=True)
+    places, entry = np.unique(t[kept] * size + units[kept], return_inverse=True)
     sums = np.bincount(entry, recording.values[kept], len(places))
     are_counts = ((sums > 0) & (sums < 2**16) & (sums == np.floor(sums))).all()
     offsets = np.searchsorted(places, np.arange(steps + 1) * size)

@@ -1,6 +1,7 @@
 """Turns audio into log-mel bands."""
 
 import functools
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -9,6 +10,11 @@ from fewfire.data._settings import MAX_STEPS, Settings
 from fewfire.data.formats.audio import check_size
 
 _BLOCK = 4096  # Frames transformed at a time, which bounds memory.
+_MARGIN = 0.02  # Seconds that trimming leaves at each end. More keeps a softer onset, and more silence.
+# In a noisy clip no step is `trim` dB below the loudest. So the quietest fifth of a clip is taken for its
+# background, and a step must have four times that power (6 dB), unless it is within 10 dB of the loudest.
+# A clip of less than 0.8 s may be all word, and its quietest fifth a consonant.
+_BACKGROUND, _ABOVE_BACKGROUND, _ALWAYS_KEPT, _LONG_ENOUGH = 0.2, 4.0, 0.1, 0.8
 
 
 def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
@@ -34,6 +40,41 @@ def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
         spectrum = np.fft.rfft(frames[start : start + _BLOCK] * window, size)
         power[start : start + _BLOCK] = (spectrum.real**2 + spectrum.imag**2) @ filters
     return 10 * np.log10(power + np.float32(10 ** (settings.floor / 10)))
+
+
+def trimmed(levels: np.ndarray, settings: Settings) -> np.ndarray:
+    """Without the steps at either end that are `trim` dB below the loudest, or that are only background."""
+    if not settings.trim:
+        return levels
+    # The floor would add up over the bands, and make silence pass for a soft sound.
+    power = (10 ** (levels.astype(np.float64) / 10) - 10 ** (settings.floor / 10)).clip(0).sum(1)
+    least = power.max() * 10 ** (-settings.trim / 10)
+    if len(levels) * settings.dt >= _LONG_ENOUGH:
+        least = max(
+            least, min(_ABOVE_BACKGROUND * np.quantile(power, _BACKGROUND), _ALWAYS_KEPT * power.max())
+        )
+    loud = np.flatnonzero(power >= least)
+    if settings.pause:
+        sounds = np.split(loud, np.flatnonzero((np.diff(loud) - 1) * settings.dt >= settings.pause) + 1)
+        loud = max(sounds, key=lambda steps: np.sqrt(power[steps]).sum())  # By power, a click could win.
+    margin = round(_MARGIN / settings.dt)
+    return levels[max(loud[0] - margin, 0) : loud[-1] + margin + 1]
+
+
+def in_frames(levels: np.ndarray, frames: int) -> np.ndarray:
+    """So many rows, read at even distances by linear interpolation, as augmentation reads them."""
+    times = ((np.arange(frames) + 0.5) * (len(levels) / frames) - 0.5).clip(0, len(levels) - 1)
+    before = times.astype(np.int64)
+    late, after = (times - before).astype(np.float32)[:, None], np.minimum(before + 1, len(levels) - 1)
+    return levels[before] + late * (levels[after] - levels[before])
+
+
+def centered(levels: np.ndarray, lengths: Sequence[int], settings: Settings) -> np.ndarray:
+    """With `center`, each clip at the data's mean level. The clips' rows follow one another."""
+    if not settings.center:
+        return levels
+    totals = np.add.reduceat(levels.mean(1, dtype=np.float64), np.cumsum([0, *lengths[:-1]]))
+    return levels + np.repeat(settings.mean - totals / lengths, lengths).astype(np.float32)[:, None]
 
 
 def analysis_of(settings: Settings) -> tuple[np.ndarray, int, np.ndarray]:

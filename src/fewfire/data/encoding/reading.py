@@ -45,7 +45,11 @@ def encode_all(items: list[Item], settings: Settings, fit: bool = False) -> tupl
 
     store = Store(rows())
     long, longest = survey.far_longer([reading.steps for reading in readings], items)
-    long = [] if settings.steps else [index for index in long if readings[index].steps > _HARMLESS_STEPS]
+    long = (
+        []
+        if settings.steps or settings.frames
+        else [index for index in long if readings[index].steps > _HARMLESS_STEPS]
+    )
     if fit and not settings.max_steps:
         # Twice the longest leaves room for the new recordings that the model will meet.
         limit = min(2 * int(longest), MAX_STEPS) if long else MAX_STEPS
@@ -91,13 +95,15 @@ def _encode(item: Item, settings: Settings) -> tuple[tuple[np.ndarray, ...], _Re
 
 def _fixed_steps(steps: int, settings: Settings) -> int:
     """The length that a recording of `steps` steps is cropped or padded to, or 0 if it keeps its own."""
+    if settings.frames:
+        return 0
     too_long = 0 < settings.max_steps < min(steps, MAX_STEPS)  # Beyond the limit itself, it is refused.
     return settings.steps or (settings.max_steps if too_long else 0)
 
 
 def _levels(item: Item, settings: Settings) -> tuple[tuple[np.ndarray, ...], _Reading]:
     wave, rate = audio.read_audio(item.path)
-    levels = mel.log_mel(wave, rate, settings)
+    levels = mel.trimmed(mel.log_mel(wave, rate, settings), settings)
     frames, steps = len(levels), _fixed_steps(len(levels), settings) or len(levels)
     if steps > frames:
         levels = np.pad(levels, ((0, steps - frames), (0, 0)), constant_values=settings.floor)
@@ -109,7 +115,7 @@ def _events(item: Item, settings: Settings) -> tuple[tuple[np.ndarray, ...], _Re
     recording = read_recording(item, settings)
     outline = survey.outline_of(recording, settings)
     end = outline.duration + (outline.start if settings.origin == "zero" else 0)
-    steps = outline.frames or int(min(max(end / settings.dt, 0), 2**62)) + 1
+    steps = settings.frames or outline.frames or int(min(max(end / settings.dt, 0), 2**62)) + 1
     if (fixed := _fixed_steps(steps, settings)) != settings.steps:
         settings = dataclasses.replace(settings, steps=fixed)
     sample, cropped = encode_recording(recording, settings)
@@ -143,7 +149,7 @@ def _warn_of_odd(outlines: list[Outline], items: list[Item], settings: Settings)
         done = f"It is kept, on sensor = {list(settings.sensor)}; if it is faulty, list it in exclude"
         survey.warn_of(survey.odd_sensors(outlines, items), items, f"{done} and check sensor")
     durations = [outline.duration for outline in outlines if outline.duration and not outline.frames]
-    if len(durations) > 1 and max(durations) < settings.dt:
+    if len(durations) > 1 and max(durations) < settings.dt and (settings.is_audio or not settings.frames):
         warnings.warn(
             f"dt = {settings.dt:g} s is longer than every recording (typically "
             f"{statistics.median(durations):.3g} s), so a sample has no course in time",

@@ -18,6 +18,7 @@ from fewfire.training.loop.watchers import Log
 from fewfire.training.recipes.models import build_readout
 from fewfire.training.recipes.recipe import Recipe
 from fewfire.training.recipes.settings import ParallelSettings
+from fewfire.training.recipes.wiring import features_of
 from fewfire.training.report.results import epoch_line
 from fewfire.training.runs.evaluation import in_batches, outputs, running
 
@@ -83,6 +84,8 @@ class ICaRL:
         readout: Any = model[-1]
         readout.input_weight.copy_(means.T * _SHARPNESS / features.norm(dim=1).mean().clamp(min=1e-6))
         readout.bias.zero_()
+        if self.recipe.model.readout_delays:  # The means are of features that no delay has shifted.
+            readout.input_delay.zero_()
         return model
 
     def _chosen(self, samples: Samples, renewed: Container[int]) -> Samples:
@@ -98,7 +101,7 @@ class ICaRL:
     def _features(self, samples: Samples) -> Tensor:
         """The last hidden layer, reduced over time as the readout would."""
         settings = self.recipe.model
-        pool = nn.Readout(None, settings.hidden[-1], reduce=settings.readout, beta=settings.readout_beta)
+        pool = nn.Readout(None, features_of(self.recipe), reduce=settings.readout, beta=settings.readout_beta)
         body = nn.Sequential(*list(self.model)[:-1], pool)
         return torch.cat(outputs(body, self.recipe, in_batches(samples, self.recipe)))
 
@@ -120,6 +123,8 @@ class _Distilling(Trainer):
 
     def __init__(self, recipe: Recipe, model: nn.Sequential, targets: Tensor) -> None:
         super().__init__(recipe, model)
+        if recipe.train.round_delays:  # Whole delays stay whole.
+            self.delay_pace = 0.0
         self._targets = targets.to(recipe.train.device)
 
     def score(self, outputs: Tensor, targets: Tensor, indices: Sequence[int]) -> Score:
@@ -157,7 +162,7 @@ def grown(model: nn.Sequential, recipe: Recipe) -> nn.Sequential:
     """A copy with a readout for all of the recipe's classes. The new ones start at zero."""
     model = copy.deepcopy(model)
     with torch.random.fork_rng(devices=[]):
-        readout = build_readout(recipe.model, len(recipe.data.classes)).to(recipe.train.device)
+        readout = build_readout(recipe, len(recipe.data.classes)).to(recipe.train.device)
     for name, parameter in readout.named_parameters():
         parameter.zero_()
         if (old := getattr(model[-1], name)) is not None:

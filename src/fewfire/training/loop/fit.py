@@ -16,15 +16,16 @@ from torch import Tensor
 from fewfire import data, nn
 from fewfire.data import Splits
 from fewfire.events import Events
-from fewfire.training.loop import health, watchers
+from fewfire.training.loop import delays, health, watchers
 from fewfire.training.loop.saving import Saver, copied
 from fewfire.training.loop.trainer import Trainer, run_epoch
 from fewfire.training.loop.transfer import Origin
 from fewfire.training.loop.watchers import Log, Watchers
 from fewfire.training.recipes.capacity import check_fits, explaining_memory
-from fewfire.training.recipes.model_settings import SPIKING
-from fewfire.training.recipes.models import build_model, device_of, to_device, widths_of
+from fewfire.training.recipes.cells import SPIKING
+from fewfire.training.recipes.models import build_model, check_combines, device_of, to_device
 from fewfire.training.recipes.recipe import Recipe
+from fewfire.training.recipes.wiring import outline
 from fewfire.training.report import results
 from fewfire.training.runs import folders, storage
 from fewfire.training.runs.evaluation import evaluate, running
@@ -50,6 +51,7 @@ def fit(
             folders.check_free(folder)
         recipe = progress.recipe if progress else recipe.replace(changes)
         device_of(recipe)  # Refuses a wrong device before the data is read.
+        check_combines(recipe)
         if recipe.train.tensorboard:
             watchers.check_tensorboard()
         origin = None if progress else Origin.of(recipe)
@@ -77,10 +79,9 @@ def fit(
             progress.save(folder)  # First, since it marks the folder as a run that can be resumed.
             recipe.write(folder / folders.RECIPE)
         if log:
-            widths = "-".join(map(str, (*widths_of(recipe), trainer.task.outputs)))
             size = sum(parameter.numel() for parameter in model.parameters())
             start = f"resuming after epoch {len(progress.history)}" if progress.history else "training"
-            log(f"model: {widths} {recipe.model.cell}, {size:,} parameters; {start} in {folder}")
+            log(f"model: {outline(recipe, trainer.task.outputs)}, {size:,} parameters; {start} in {folder}")
         listeners = [told.callback] if told.callback and leads else []
         if recipe.train.tensorboard and leads:
             listeners.insert(0, stack.enter_context(watchers.tensorboard_log(folder, progress)))
@@ -107,7 +108,7 @@ def initial_model(
     model = build_model(recipe).to(device_of(recipe))
     if weights is not None:
         model.load_state_dict(weights)
-    elif fresh and recipe.model.cell in SPIKING and recipe.train.calibrate:
+    elif fresh and SPIKING in recipe.model.cases and recipe.train.calibrate:
         probe = _probe(recipe, splits)
         calibrate(model, recipe, probe.x, probe.lengths)
     return model
@@ -115,7 +116,8 @@ def initial_model(
 
 def calibrate(model: nn.Sequential, recipe: Recipe, x: Events | Tensor, lengths: Tensor | None) -> None:
     try:
-        nn.calibrate(model.eval(), x, recipe.train.calibrate, lengths=lengths)
+        with health.probing(model):
+            nn.calibrate(model, x, recipe.train.calibrate, lengths=lengths)
     except ValueError as error:
         raise ValueError(
             f"train.calibrate = {recipe.train.calibrate:g} failed: {error}. The batch has {len(x):,} steps "
@@ -179,6 +181,8 @@ def _epochs(
         if trainer.agree(stop):
             break
         start = time.perf_counter()
+        if recipe.model.has_delays:
+            trainer.delay_pace = delays.begin_epoch(model, recipe.train, epoch)
         try:
             entry = run_epoch(trainer, splits.train, epoch, bar, saver.poll)
             progress.trainer = trainer.state()
@@ -193,6 +197,8 @@ def _epochs(
         finally:
             saver.finish()
         entry = {**entry, "firing_rates": watch.check(), "seconds": time.perf_counter() - start}
+        if recipe.model.has_delays and not delays.are_final(recipe.train, epoch):
+            entry["delays_unsettled"] = True
         progress.weights = copied(model.state_dict())
         improved = progress.record(entry)
         saver.start(progress, improved, results.epoch_line(entry, recipe) + " *" * improved)

@@ -1,5 +1,6 @@
 """Says which layer is at fault when a network does not learn."""
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -10,12 +11,25 @@ from torch import Tensor
 from fewfire import nn, profile
 from fewfire._torch import pytree
 from fewfire.data import Batch
-from fewfire.training.recipes.model_settings import SPIKING
-from fewfire.training.recipes.models import label
+from fewfire.training.recipes.cells import SPIKING
+from fewfire.training.recipes.models import label, spiking_layers
 from fewfire.training.recipes.recipe import Recipe
 
 SILENT = 1e-4  # Below this rate, hardly a neuron is near enough to its threshold to get a gradient.
 SATURATED = 0.5  # Above it, sparse products save nothing.
+
+
+@contextlib.contextmanager
+def probing(model: nn.Sequential) -> Iterator[None]:
+    """Evaluation mode, in which a norm that has no statistics yet takes the batch's, as training will."""
+    for module in model.eval().modules():
+        if isinstance(module, torch.nn.BatchNorm1d) and not module.num_batches_tracked:
+            module.train()
+    try:
+        with nn.keeping_statistics(model), nn.whole_batches():
+            yield
+    finally:
+        model.eval()
 
 
 class Watch:
@@ -23,20 +37,21 @@ class Watch:
 
     def __init__(self, model: nn.Sequential, recipe: Recipe, batch: Batch) -> None:
         self._model, self._batch = model, batch
-        self._spiking = recipe.model.cell in SPIKING
-        self._first_aid = "set train.calibrate, " if self._spiking and not recipe.train.calibrate else ""
+        uncalibrated = SPIKING in recipe.model.cases and not recipe.train.calibrate
+        self._first_aid = "set train.calibrate, " if uncalibrated else ""
+        self._spiking = spiking_layers(model, recipe)
         self._told: set[tuple[str, bool]] = set()
 
     @torch.no_grad()
     def check(self) -> dict[str, float]:
         """Returns the rate of each layer that emits events, by name."""
-        with profile(self._model.eval()) as counted:
+        with probing(self._model), profile(self._model) as counted:
             self._model(self._batch.x, lengths=self._batch.lengths)
         rates = {
             name: rate for name, layer in counted.layers.items() if (rate := layer.firing_rate) is not None
         }
         for name, rate in rates.items():
-            silent, saturated = rate < SILENT, self._spiking and rate > SATURATED
+            silent, saturated = rate < SILENT, name in self._spiking and rate > SATURATED
             if (silent or saturated) and (name, silent) not in self._told:
                 self._told.add((name, silent))
                 warnings.warn(f"{label(self._model, name)} is {self._advice(rate)}", stacklevel=2)

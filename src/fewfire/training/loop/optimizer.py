@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -16,13 +16,21 @@ from fewfire.training.runs.storage import Tensors
 SECOND_BETA, _EPSILON = 0.999, 1e-8  # AdamW's, as torch has them.
 
 
-def parameter_groups(parameters: Iterable[Tensor], settings: TrainSettings) -> list[dict[str, Any]]:
-    """Only weight matrices decay: biases and the neurons' constants do not."""
+def parameter_groups(
+    parameters: Iterable[Tensor], settings: TrainSettings, delays: Set[Tensor] = frozenset()
+) -> list[dict[str, Any]]:
+    """Only weights decay: biases, the neurons' constants and `delays` do not."""
     everything = list(parameters)
+    others, own = [p for p in everything if p not in delays], [p for p in everything if p in delays]
     return [
-        {"params": [p for p in everything if p.dim() > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in everything if p.dim() <= 1], "weight_decay": 0.0},
+        {"params": [p for p in others if p.dim() > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in others if p.dim() <= 1], "weight_decay": 0.0},
+        *([{"params": own, "weight_decay": 0.0, "delays": True}] if own else []),
     ]
+
+
+def group_rate(group: Mapping[str, Any], learning_rate: float, delay_pace: float) -> float:
+    return learning_rate * delay_pace if group.get("delays") else learning_rate
 
 
 class Optimizer:
@@ -31,9 +39,11 @@ class Optimizer:
     Making one of those classes imports torch's compiler, which takes longer than importing torch itself.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], settings: TrainSettings) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], settings: TrainSettings, delays: Set[Tensor] = frozenset()
+    ) -> None:
         self._parameters, self._settings = list(parameters), settings
-        self.param_groups = parameter_groups(self._parameters, settings)
+        self.param_groups = parameter_groups(self._parameters, settings, delays)
         self.state: dict[Tensor, Tensors] = defaultdict(dict)
 
     def zero_grad(self) -> None:
@@ -41,11 +51,12 @@ class Optimizer:
             parameter.grad = None
 
     @torch.no_grad()
-    def step(self, learning_rate: float) -> None:
+    def step(self, learning_rate: float, delay_pace: float = 1.0) -> None:
         update = self._sgd if self._settings.optimizer == "sgd" else self._adamw
         for group in self.param_groups:
             if weights := [p for p in group["params"] if p.grad is not None]:
-                common = {"lr": learning_rate, "weight_decay": group["weight_decay"], "maximize": False}
+                rate = group_rate(group, learning_rate, delay_pace)
+                common = {"lr": rate, "weight_decay": group["weight_decay"], "maximize": False}
                 update(weights, [p.grad for p in weights], **common)
 
     def _sgd(self, weights: list[Tensor], gradients: list[Tensor], **common: Any) -> None:

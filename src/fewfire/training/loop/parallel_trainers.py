@@ -14,18 +14,20 @@ from fewfire.data import Batch
 from fewfire.distributed import Peers
 from fewfire.optim import DelayedSGD
 from fewfire.tasks import Score
-from fewfire.training.loop import penalties
+from fewfire.training.loop import delays, penalties
 from fewfire.training.loop.optimizer import (
     SECOND_BETA,
     Optimizer,
     clip,
     flatten_state,
     gradient_norm,
+    group_rate,
     parameter_groups,
     restore_state,
 )
 from fewfire.training.loop.trainer import Trainer
 from fewfire.training.recipes.recipe import Recipe
+from fewfire.training.recipes.wiring import size_key
 from fewfire.training.runs.storage import Tensors
 
 _STAGES = "stages"  # The key, in a pipeline's saved state, of the stages' sizes.
@@ -96,7 +98,7 @@ class ShardTrainer(_Rank):
         # This rank's parameters go by the names that they have in the whole model.
         layers = dict(model.named_children()) | {name: shard.layer for name, shard in self._shards.items()}
         self.parameters = dict(torch.nn.ModuleDict(layers).named_parameters())
-        self.optimizer = Optimizer(self.parameters.values(), recipe.train)
+        self.optimizer = Optimizer(self.parameters.values(), recipe.train, delays.parameters_of(model))
 
     def step(self, batch: Batch, indices: Sequence[int], learning_rate: float) -> None:
         self._sharded.train()
@@ -140,7 +142,7 @@ class PipelineTrainer(_Rank):
         if settings.workers > len(model):
             raise ValueError(
                 f"a pipeline of {settings.workers} workers needs as many layers, and the model has "
-                f"{len(model)} with its readout; lengthen model.hidden"
+                f"{len(model)} with its readout; lengthen {size_key(recipe)}"
             )
         if settings.stages and len(settings.stages) != settings.workers:
             raise ValueError(
@@ -165,7 +167,7 @@ class PipelineTrainer(_Rank):
             self._saved = {}
         for optimizer in self._pipeline.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = learning_rate
+                group["lr"] = group_rate(group, learning_rate, self.delay_pace)
         weight = self.task.weight_of(batch.labels)
         self._pipeline.step(batch.x, (batch.labels, list(indices)), lengths=batch.lengths, weight=weight)
 
@@ -210,7 +212,10 @@ class PipelineTrainer(_Rank):
 
     def _stage_optimizer(self, parameters: list[Tensor], delay: int) -> torch.optim.Optimizer:
         settings, train = self.recipe.parallel, self.recipe.train
-        groups, rate = parameter_groups(parameters, train), train.learning_rate
+        groups, rate = (
+            parameter_groups(parameters, train, delays.parameters_of(self.model)),
+            train.learning_rate,
+        )
         predict = None if settings.predict == "none" else settings.predict
         optimizer = (
             DelayedSGD(groups, rate, train.momentum, delay, settings.compensate, predict)

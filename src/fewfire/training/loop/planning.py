@@ -10,9 +10,10 @@ from fewfire import checkpoint, data, nn
 from fewfire.checkpoint import forecasting
 from fewfire.events import Events
 from fewfire.training.loop.fit import calibrate, initial_model
-from fewfire.training.recipes.model_settings import SPIKING
-from fewfire.training.recipes.models import build_model, count_weights, device_of
+from fewfire.training.recipes.cells import SPIKING
+from fewfire.training.recipes.models import build_model, device_of
 from fewfire.training.recipes.recipe import Recipe
+from fewfire.training.recipes.wiring import count_weights
 from fewfire.training.runs.evaluation import running
 
 ASSUMED_ACTIVITY = 0.05
@@ -32,6 +33,11 @@ def forecast(
     """Measures the untrained model on the recipe's data if it names a folder, or else on random input."""
     if not 1 <= steps <= forecasting.MOST_STEPS:
         raise ValueError(f"expected from 1 to {forecasting.MOST_STEPS:,} steps, got {steps:,}")
+    if recipe.model.has_norm:
+        raise ValueError(
+            'there is no schedule to plan: norm = "batch" needs all the steps of a batch at once, so '
+            'none can be recomputed alone. Set norm = "none" to plan the model without it'
+        )
     with running(recipe):
         model, sample = _on_data(recipe) if recipe.path else _on_noise(recipe)
         source = checkpoint.Spans(lambda start, stop: _repeated(sample, stop - start), steps)
@@ -76,7 +82,7 @@ def _on_noise(recipe: Recipe) -> tuple[nn.Sequential, Events | Tensor]:
             [Events.from_dense(torch.rand(1, *shape) < ASSUMED_ACTIVITY) for _ in range(_SAMPLE_STEPS)]
         )
     sample = sample.to(device_of(recipe))
-    if recipe.model.cell in SPIKING and recipe.train.calibrate:
+    if SPIKING in recipe.model.cases and recipe.train.calibrate:
         calibrate(model, recipe, sample, None)
     return model, sample
 

@@ -13,7 +13,7 @@ from fewfire import nn
 from fewfire.data import Batch, Samples
 from fewfire.surrogate import Cutoff
 from fewfire.tasks import Score
-from fewfire.training.loop import health, penalties, transfer
+from fewfire.training.loop import delays, health, penalties, transfer
 from fewfire.training.loop.optimizer import (
     Optimizer,
     clip,
@@ -48,7 +48,8 @@ class Trainer:
         transfer.freeze(model, recipe)
         self.network = within_memory(model, recipe)
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())  # Those that this process holds.
-        self.optimizer = Optimizer(model.parameters(), recipe.train)
+        self.optimizer = Optimizer(model.parameters(), recipe.train, delays.parameters_of(model))
+        self.delay_pace = delays.pace(recipe.train)  # Their learning rate, as a multiple of the weights'.
         self.totals = Score()  # Of this epoch so far, with the penalties in its loss.
         self.penalizes = any(getattr(module, "track_activity", False) for module in model.modules())
 
@@ -112,7 +113,7 @@ class Trainer:
             what = "gradient" if math.isfinite(loss) else "loss"
             raise FloatingPointError(f"the {what} is not finite: {self.blame(batch)}")
         clip(self.parameters.values(), norm, self.recipe.train)
-        self.optimizer.step(learning_rate)
+        self.optimizer.step(learning_rate, self.delay_pace)
 
 
 def run_epoch(

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from fewfire.data import Samples
-from fewfire.training.recipes.models import count_weights
 from fewfire.training.recipes.recipe import Recipe
+from fewfire.training.recipes.wiring import count_weights, outline, size_key
 
 # Saving an epoch holds the last weights, the best ones and the optimiser's state, each as a tensor, a copy
 # and bytes. This is less than that, so that no model is refused which could be trained.
@@ -23,15 +23,19 @@ def machine_memory() -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else float("inf")
 
 
+def _size(recipe: Recipe) -> str:
+    return f"{size_key(recipe)} = {list(recipe.model.hidden) or outline(recipe)}"
+
+
 def check_fits(recipe: Recipe) -> None:
     """Refuses a model that cannot be trained here, since Linux would grant the memory and then kill us."""
     weights = count_weights(recipe)
     needed = weights * torch.get_default_dtype().itemsize * _COPIES_OF_WEIGHTS
     if needed > machine_memory():
         raise MemoryError(
-            f"model.hidden = {list(recipe.model.hidden)} on {recipe.data.inputs:,} inputs makes {weights:,} "
+            f"{_size(recipe)} on {recipe.data.inputs:,} inputs makes {weights:,} "
             f"weights, which need over {needed / 1e9:,.0f} GB to train and save, and this machine has "
-            f"{machine_memory() / 1e9:,.0f} GB; lower model.hidden, or pool the input with data.resize"
+            f"{machine_memory() / 1e9:,.0f} GB; lower {size_key(recipe)}, or pool the input with data.resize"
         )
 
 
@@ -44,7 +48,7 @@ def explaining_memory(recipe: Recipe, *parts: Samples) -> Iterator[None]:
         failed = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error)
         if not failed or (isinstance(error, _Explained) and not parts):
             raise
-        sizes = f"model.hidden = {list(recipe.model.hidden)} and train.batch_size = {recipe.train.batch_size}"
+        sizes = f"{_size(recipe)} and train.batch_size = {recipe.train.batch_size}"
         advice = f"lower one of them, or {'lower' if recipe.train.memory else 'set'} train.memory"
         lengths = [pair for part in parts for pair in zip(part.lengths.tolist(), part.names, strict=True)]
         if lengths:

@@ -1,35 +1,22 @@
 """Builds the network that a recipe describes."""
 
 import dataclasses
-import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fewfire import nn, surrogate
-from fewfire._schema import meanings
+from fewfire.connections import Delays, Matrix
 from fewfire.data import Batch
-from fewfire.events import Events
-from fewfire.training.recipes.model_settings import DELTA, FIRING, SPIKING, ModelSettings
+from fewfire.training.recipes.cells import CELLS, DELTA, FIRING, SPIKING
+from fewfire.training.recipes.model_settings import ModelSettings
 from fewfire.training.recipes.recipe import Recipe
+from fewfire.training.recipes.wiring import Wired, count_weights, features_of, outline, size_key, wire
 
 MAX_WEIGHTS = 2**32
 MAX_CLASSES = 2000  # The confusion matrix grows with the square.
 
-_LAYERS: dict[str, Any] = {
-    "lif": nn.LIF,
-    "cuba-lif": nn.CubaLIF,
-    "alif": nn.ALIF,
-    "adlif": nn.AdLIF,
-    "egru": nn.EGRU,
-    "delta-lstm": nn.DeltaLSTM,
-    "delta-gru": nn.DeltaGRU,
-    "delta-rnn": nn.DeltaRNN,
-    "lstm": torch.nn.LSTM,
-    "gru": torch.nn.GRU,
-}
-_GATES = {"egru": 3, "delta-gru": 3, "gru": 3, "delta-lstm": 4, "lstm": 4}
 _SURROGATES: dict[str, Any] = {
     "boxcar": surrogate.Boxcar,
     "triangle": surrogate.Triangle,
@@ -37,22 +24,6 @@ _SURROGATES: dict[str, Any] = {
     "atan": surrogate.ATan,
     "sigmoid": surrogate.Sigmoid,
 }
-# Keys that a layer takes under the same name.
-_PASSED_ON = {"recurrent", "bias", "threshold", "reset", "learn"}
-_PASSED_ON |= {"beta", "alpha", "rho", "kappa", "tau_u", "tau_w", "q"}
-
-
-class Dense(nn.SequenceModule):
-    """torch's own LSTM or GRU, as a baseline. It runs over the padding too, which the readout ignores."""
-
-    def __init__(self, rnn: torch.nn.RNNBase) -> None:
-        super().__init__()
-        self.rnn = rnn
-
-    def forward(
-        self, x: Events | Tensor, state: Any = None, *, lengths: nn.Lengths = None
-    ) -> tuple[Tensor, Any]:
-        return self.rnn(x.to_dense() if isinstance(x, Events) else x, state)
 
 
 def build_model(recipe: Recipe) -> nn.Sequential:
@@ -60,29 +31,54 @@ def build_model(recipe: Recipe) -> nn.Sequential:
 
     The recipe must list its classes, as the one in a run does.
     """
-    settings, widths = recipe.model, widths_of(recipe)
     if not (task := recipe.task_for()).setup.names:
         raise ValueError(
             "expected the recipe to list data.classes or data.targets; fewfire.data.load finds them"
         )
     if (weights := count_weights(recipe)) > MAX_WEIGHTS:
         raise ValueError(
-            f"layers of {widths} units need about {weights:,} weights, over the limit of "
-            f"{MAX_WEIGHTS:,}; lower model.hidden, or pool the input with data.resize"
+            f"the layers {outline(recipe)} need about {weights:,} weights, over the limit of "
+            f"{MAX_WEIGHTS:,}; lower {size_key(recipe)}, or pool the input with data.resize"
         )
     modules: list[torch.nn.Module] = []
-    for inputs, units in itertools.pairwise(widths):
-        modules.append(_hidden_layer(recipe, inputs, units))
-        if settings.dropout and settings.cell not in FIRING:
-            modules.append(torch.nn.Dropout(settings.dropout))
-    return nn.Sequential(*modules, build_readout(settings, task.outputs, task.setup.per_step))
+    for part in wire(recipe):
+        if not isinstance(part, Wired):
+            modules.append(part)
+            continue
+        modules.append(_hidden_layer(recipe, part))
+        if part.settings.dropout and FIRING not in part.settings.cases:
+            modules.append(torch.nn.Dropout(part.settings.dropout))
+    return nn.Sequential(*modules, build_readout(recipe, task.outputs, task.setup.per_step))
 
 
-def build_readout(settings: ModelSettings, classes: int, per_step: bool = False) -> nn.Readout:
+def build_readout(recipe: Recipe, classes: int, per_step: bool = False) -> nn.Readout:
     if classes > MAX_CLASSES:
         raise ValueError(f"found {classes:,} classes, over the limit of {MAX_CLASSES:,}; check the labels")
+    settings, features = recipe.model, features_of(recipe)
+    inputs = (
+        Delays(features, settings.readout_delays, settings.delays_per) if settings.readout_delays else None
+    )
     reduce = "none" if per_step else settings.readout
-    return nn.Readout(settings.hidden[-1], classes, reduce=reduce, beta=settings.readout_beta, bias=True)
+    return nn.Readout(inputs or features, classes, reduce=reduce, beta=settings.readout_beta, bias=True)
+
+
+def check_combines(recipe: Recipe) -> None:
+    """Refuses a way to train that the layers would refuse later, in the recipe's own words."""
+    model, mode = recipe.model, recipe.parallel.mode if recipe.parallel.workers > 1 else None
+    if model.has_norm and (recipe.train.memory or mode in ("data", "shard")):
+        what, instead = "train.memory", "lower train.batch_size in its place"
+        if not recipe.train.memory:
+            what, instead = f'parallel.mode = "{mode}"', 'use one worker or the mode "pipeline"'
+        raise ValueError(
+            f'norm = "batch" needs all the steps and samples of a batch at once, so it does not combine with '
+            f'{what}; {instead}, or set norm = "none"'
+        )
+    delays = dataclasses.replace(model, readout_delays=0).has_delays  # The readout is never split.
+    if mode == "shard" and (delays or any(table.conv for table in model.tables)):
+        raise ValueError(
+            'parallel.mode = "shard" splits only plain matrices; for convolutions or delays, use the mode '
+            '"data" or "pipeline"'
+        )
 
 
 def within_memory(model: torch.nn.Module, recipe: Recipe) -> torch.nn.Module:
@@ -107,15 +103,23 @@ def to_device(batch: Batch, recipe: Recipe) -> Batch:
     return batch if recipe.train.device == "cpu" else Batch(*(part.to(recipe.train.device) for part in batch))
 
 
-def _hidden_layer(recipe: Recipe, inputs: int, units: int) -> torch.nn.Module:
-    settings, kind = recipe.model, _LAYERS[recipe.model.cell]
-    options = {key: getattr(settings, key) for key in meanings(settings, settings.cell) if key in _PASSED_ON}
-    if settings.cell in DELTA:
-        return kind(inputs, units, track_activity=recipe.train.delta_penalty > 0, **options)
-    if settings.cell not in FIRING:
-        return Dense(kind(inputs, units))
+def _hidden_layer(recipe: Recipe, wired: Wired) -> torch.nn.Module:
+    settings, train, kind = wired.settings, recipe.train, CELLS[wired.settings.cell]
+    options = {key: getattr(settings, key) for key in kind.keys}
+    if DELTA in kind.traits:
+        options["track_activity"] = train.delta_penalty > 0
+    if FIRING not in kind.traits:
+        return kind.factory(wired.input.sources, wired.channels, **options)
     options |= {"dropout": settings.dropout, "cap": settings.cap or None}
-    layer = kind(inputs, units, track_activity=recipe.train.rate_penalty > 0, **options)
+    options |= {"track_activity": train.rate_penalty > 0}
+    if settings.norm != "none":
+        options["norm"] = settings.norm
+    if settings.recurrent_delays:
+        options["recurrent"] = wired.recurrence
+    if settings.parametric:
+        options["beta"] = nn.Learned(settings.beta, 0, 1)
+    inputs = wired.input.sources if type(wired.input) is Matrix else wired.input
+    layer: Any = kind.factory(inputs, wired.channels, **options)
     layer.surrogate = _surrogate(settings, layer.surrogate)
     return layer
 
@@ -132,17 +136,19 @@ def _surrogate(settings: ModelSettings, default: surrogate.Surrogate) -> surroga
     return surrogate.Cutoff(chosen, below=settings.cutoff) if settings.cutoff else chosen
 
 
-def widths_of(recipe: Recipe) -> list[int]:
-    """Of the input and of each hidden layer."""
-    return [recipe.data.inputs, *recipe.model.hidden]
+def spiking_layers(model: nn.Sequential, recipe: Recipe) -> set[str]:
+    """The names of those with a spiking cell."""
+    names = [name for name, module in model.named_children() if not isinstance(module, torch.nn.Dropout)]
+    parts = zip(names, wire(recipe), strict=False)
+    return {name for name, part in parts if isinstance(part, Wired) and SPIKING in part.settings.cases}
 
 
-def count_weights(recipe: Recipe, widening: float = 1) -> float:
-    """About how many the hidden layers have, or would have if they were so many times wider."""
-    settings = recipe.model
-    recurrent, gates = settings.recurrent or settings.cell not in SPIKING, _GATES.get(settings.cell, 1)
-    pairs = itertools.pairwise([recipe.data.inputs, *(widening * units for units in settings.hidden)])
-    return sum((inputs + recurrent * units) * units * gates for inputs, units in pairs)
+def delayed(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str, Delays]]:
+    """Each connection that has delays, after its layer's name, its layer and its role."""
+    for name, layer in model.named_modules():
+        for role in ("input", "recurrent") if isinstance(layer, nn.Layer) else ():
+            if isinstance(connection := getattr(layer, f"{role}_connection"), Delays):
+                yield name, layer, role, connection
 
 
 def label(model: nn.Sequential, name: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,14 +17,14 @@ from fewfire._schema import meanings, suggest
 from fewfire.data import MAX_STEPS, Settings
 from fewfire.tasks import Task
 from fewfire.training.recipes import task_settings, toml
-from fewfire.training.recipes.model_settings import DELTA, ModelSettings
-from fewfire.training.recipes.settings import ParallelSettings, TrainSettings
+from fewfire.training.recipes.layer_tables import with_key
+from fewfire.training.recipes.model_settings import ModelSettings
+from fewfire.training.recipes.settings import DELAYED, ParallelSettings, TrainSettings
 
 PathLike = str | os.PathLike[str]
 VERSION = 1
 _FOLDER = Path(__file__).parent
 RECIPES = tuple(sorted(file.stem for file in _FOLDER.glob("*.toml")))
-_DELTA_THRESHOLD = 0.1  # That of Chen et al. A higher one sends fewer changes, and follows less closely.
 
 # In the order in which a key without its section is looked up.
 _KEYS = {
@@ -74,32 +75,38 @@ class Recipe:
             raise ValueError(f"data.path reads as {path!r}; write a path with / or in single quotes")
         if "source" not in data:
             raise ValueError('expected a [data] section with a source, such as source = "digits"')
-        cell = ModelSettings(cell=model.get("cell", ModelSettings.cell)).cell
-        if cell in DELTA:
-            model.setdefault("threshold", _DELTA_THRESHOLD)
-        if idle := _idle(sections, cell):
+        given = ModelSettings.of(model)
+        if idle := _idle(sections, given):
             names = ", ".join(f"{section}.{key}" for section, key in idle)
-            warnings.warn(f"the cell {cell!r} has no use for {names}", stacklevel=2)
+            who = f"the cell {given.cells[0]!r}" if len(given.cells) == 1 else "this mix of cells"
+            if any(key in _OF_DELAYS for _, key in idle):
+                who = f"without delays, {who}"
+            warnings.warn(f"{who} has no use for {names}", stacklevel=2)
         for section, key in idle:
             del sections[section][key]
         train, parallel = TrainSettings(**sections["train"]), ParallelSettings(**sections["parallel"])
         task = task_settings.from_values(sections["task"], task)
         task_settings.check_keep(task, train.keep)
-        return Recipe(Settings.of(**data), ModelSettings(**model), train, path, parallel, task)
+        return Recipe(Settings.of(**data), ModelSettings.of(model), train, path, parallel, task)
 
     def replace(self, changes: Mapping[str, Any]) -> Recipe:
-        """A copy with changes such as `{"model.cell": "egru", "epochs": 5}`."""
+        """A copy with changes such as `{"model.cell": "egru", "epochs": 5, "layers.0.conv.kernel": 5}`."""
         named, values = with_full_keys(changes), self.to_dict()
-        cell = ModelSettings(cell=named.get("model.cell", self.model.cell)).cell
-        for section, key in _idle(values, cell):
-            del values[section][key]
-        if (cell in DELTA) != (self.model.cell in DELTA):  # The two kinds of threshold share only a name.
-            values["model"].pop("threshold", None)
+        values["model"] = _changed_model(values["model"], named)
+        model = ModelSettings.of(values["model"])
+        stale = _idle(values, model)
+        if model.thresholds_changes != self.model.thresholds_changes:
+            stale.append(("model", "threshold"))
+        for section, key in stale:
+            if f"{section}.{key}" not in named:  # Those that were asked for get a warning.
+                values[section].pop(key, None)
         if "task.kind" in named:
             new = task_settings.from_values({"kind": named["task.kind"]}, self.task)
             values["task"] = task_settings.carried_over(self.task, new)
         for name, value in named.items():
-            section, key = name.split(".")
+            section, key = name.split(".", 1)
+            if section == "model":
+                continue
             if key in ("path", "start_from") and isinstance(value, str | os.PathLike) and value:
                 value = os.path.abspath(os.path.expanduser(value))
             values.setdefault(section, {})[key] = value
@@ -119,13 +126,16 @@ class Recipe:
     def to_dict(self) -> dict[str, Any]:
         """Every setting that applies, such that `Recipe.from_dict(r.to_dict()) == r`."""
         data = {"source": self.data.source} | ({"path": self.path} if self.path else {})
-        sections = {name: _schema.values(each, self.model.cell) for name, each in self._sections().items()}
+        sections = {
+            name: _schema.values(each, *_cases(self.model)) for name, each in self._sections().items()
+        }
+        sections["model"] = self.model.to_dict()
         task = {} if self.task == task_settings.DEFAULT else {"task": task_settings.to_values(self.task)}
         return {"version": VERSION, "data": data | self.data.to_dict(), **task, **sections}
 
     def to_toml(self) -> str:
         """The text of a recipe file, with a comment on each setting."""
-        comments = {name: meanings(each, self.model.cell) for name, each in self._sections().items()}
+        comments = {name: meanings(each, *_cases(self.model)) for name, each in self._sections().items()}
         comments["data"] = self.data.describe() | {"path": "the data's folder or list, relative to this file"}
         comments |= {} if self.task == task_settings.DEFAULT else {"task": task_settings.comments(self.task)}
         return toml.write(self.to_dict(), comments)
@@ -164,6 +174,8 @@ def with_full_keys(changes: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def _full_key(name: str) -> str:
     """`name` as section.key. A misspelt name raises and suggests the nearest."""
+    if within := re.fullmatch(r"(?:model\.)?layers(?:\.([^.]*)|\[([^.]*)\])(\..*)?", name):
+        return f"model.layers.{within[1] or within[2] or ''}{within[3] or ''}"
     section, _, key = name.rpartition(".")
     if section == "task":  # Each task has keys of its own, and checks them.
         return name
@@ -177,7 +189,7 @@ def _full_key(name: str) -> str:
 
 
 # Other libraries' names, which no measure of spelling would match.
-_SYNONYMS = {"lr": "learning_rate", "theta": "threshold", "neuron": "cell", "layers": "hidden"}
+_SYNONYMS = {"lr": "learning_rate", "theta": "threshold", "neuron": "cell"}
 
 
 def _checked_sections(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -193,11 +205,39 @@ def _checked_sections(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         if not isinstance(table, Mapping):
             raise ValueError(f"expected {section} to be a section, [{section}], got {table!r}")
         for key in table:
-            _full_key(f"{section}.{key}")
+            if _full_key(f"{section}.{key}").startswith("model.layers."):
+                raise ValueError(
+                    f"the key {key!r} is for --set; a file has a [[model.layers]] for each layer"
+                )
     return {section: dict(values.get(section, {})) for section in _KEYS}
 
 
-def _idle(sections: Mapping[str, Any], cell: str) -> list[tuple[str, str]]:
-    """The (section, key) of each setting that is given, and that this cell has no use for."""
-    used = {"model": meanings(ModelSettings, cell), "train": meanings(TrainSettings, cell)}
+def _changed_model(values: Mapping[str, Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """[model] with the changes that are to it, in their order."""
+    changed = dict(values)
+    for name, value in named.items():
+        match name.split("."):
+            case ["model", "layers", index, *within]:
+                layers = ModelSettings.of(changed).to_dict().get("layers", [])
+                changed["layers"] = with_key(layers, [index, *within], value)
+            case ["model", key]:
+                changed[key] = value
+                if key == "layers" and value:
+                    changed.pop("hidden", None)
+                if key == "hidden" and value and changed.pop("layers", None):
+                    warnings.warn("model.hidden takes the place of the recipe's model.layers", stacklevel=3)
+    return changed
+
+
+def _cases(model: ModelSettings) -> set[str]:
+    return {*model.cases, *([DELAYED] if model.has_delays else [])}
+
+
+_OF_DELAYS = meanings(TrainSettings, DELAYED).keys() - meanings(TrainSettings, "").keys()
+
+
+def _idle(sections: Mapping[str, Any], model: ModelSettings) -> list[tuple[str, str]]:
+    """The (section, key) of each setting that is given, and that this model has no use for."""
+    cases = _cases(model)
+    used = {"model": ["layers", *meanings(ModelSettings, *cases)], "train": meanings(TrainSettings, *cases)}
     return [(name, key) for name, keys in used.items() for key in sections[name] if key not in keys]

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from fewfire._schema import check, key
 from fewfire.checkpoint import parse_size
-from fewfire.training.recipes.model_settings import DELTA, FIRING, SPIKING
+from fewfire.training.recipes.cells import DELTA, FIRING, SPIKING
 
 MODES = ("data", "pipeline", "shard")
 PREDICTIONS = ("weights", "velocity", "none")
+DELAYED = "delayed"  # The case of a model that has delays.
+_DELAYED = (DELAYED,)
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,16 @@ class TrainSettings:
     clip: float = key(1.0, "the largest norm of a gradient; 0 for no limit", (0.0, 1e9))
     label_smoothing: float = key(0.1, "share of each target spread over all classes", (0.0, 0.9))
     calibrate: float = key(
-        0.05, "first rescale the weights to fire at this rate; 0 not to", (0.0, 0.9), SPIKING
+        0.05, "first rescale the weights to fire at this rate; 0 not to", (0.0, 0.9), (SPIKING,)
     )
-    anneal: bool = key(True, "the cutoff starts far away, and halves its distance each batch", only=FIRING)
-    rate_penalty: float = key(0.0, "weight of the mean of (firing rate - target_rate)^2", (0.0, 1e9), FIRING)
-    target_rate: float = key(0.0, "in spikes a neuron and step", (0.0, 1.0), FIRING)
-    delta_penalty: float = key(0.0, "weight of the mean size of the hidden changes sent", (0.0, 1e9), DELTA)
+    anneal: bool = key(True, "the cutoff starts far away, and halves its distance each batch", only=(FIRING,))
+    rate_penalty: float = key(
+        0.0, "weight of the mean of (firing rate - target_rate)^2", (0.0, 1e9), (FIRING,)
+    )
+    target_rate: float = key(0.0, "in spikes a neuron and step", (0.0, 1.0), (FIRING,))
+    delta_penalty: float = key(
+        0.0, "weight of the mean size of the hidden changes sent", (0.0, 1e9), (DELTA,)
+    )
     keep: str = key("loss", 'keep the epoch with the best validation "loss", or figure such as "accuracy"')
     seed: int = key(0, "decides the first weights, the order of samples and all noise", (0, 2**63 - 1))
     memory: str = key("", 'recompute steps to fit a budget such as "256MB"; empty for none')
@@ -39,6 +45,10 @@ class TrainSettings:
     start_from: str = key("", "a trained run whose weights to begin with, relative to this file")
     new_head: bool = key(False, "with start_from: a fresh readout, even for the same classes or targets")
     freeze: tuple[int, ...] = key((), "the layers, numbered from 0, that are not trained", (0, 2**16))
+    delay_learning_rate: float = key(0.1, "the delays' own, at its peak; 0 keeps them", (0.0, 1e6), _DELAYED)
+    spread: float = key(0.5, "delays start smeared over this share of the longest", (0.0, 10.0), _DELAYED)
+    spread_until: float = key(0.5, "share of the epochs after which they are sharp", (0.0, 1.0), _DELAYED)
+    round_delays: float = key(0.0, "this last share of the epochs has whole delays", (0.0, 1.0), _DELAYED)
 
     def __post_init__(self) -> None:
         check(self, "train.")

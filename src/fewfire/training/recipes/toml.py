@@ -71,9 +71,25 @@ def write(values: Mapping[str, Any], comments: Mapping[str, Mapping[str, str]]) 
     """`comments` has a line for each key of each section."""
     import tomlkit
 
-    document = tomlkit.item(dict(values))
+    layers = values["model"].get("layers", [])
+    values = {**values, "model": {key: value for key, value in values["model"].items() if key != "layers"}}
+    document = tomlkit.item(values)
     for section, lines in comments.items():
         for key in values[section]:
             item = document[section].item(key).comment(lines[key])
             item.trivia.comment_ws = " " * max(_COMMENT_COLUMN - len(f"{key} = {item.as_string()}"), 1)
+    if layers:
+        document["model"]["layers"] = tables = tomlkit.aot()
+        for layer in layers:
+            tables.append({key: _on_one_line(value) for key, value in layer.items()})
     return document.as_string()
+
+
+def _on_one_line(value: Any) -> Any:
+    import tomlkit
+
+    if not isinstance(value, dict):
+        return value
+    table = tomlkit.inline_table()
+    table.update(value)
+    return table

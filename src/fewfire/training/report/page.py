@@ -13,7 +13,8 @@ from fewfire.tasks import Figure
 from fewfire.training import plots
 from fewfire.training.recipes.models import label
 from fewfire.training.recipes.recipe import Recipe
-from fewfire.training.report import predictions
+from fewfire.training.recipes.wiring import outline
+from fewfire.training.report import layer_plots, predictions
 from fewfire.training.report.drawing import PLOT, fill, image
 from fewfire.training.runs.run import Run
 
@@ -37,12 +38,14 @@ def render(run: Run, metrics: Mapping[str, Any], example: Batch, shown: Samples)
     bars = [*([plots.activity] if fires else []), plots.operations]
     side = min(PLOT[0] + _INCHES_A_CLASS * len(run.classes), _LARGEST_MATRIX)
     tested = {name.removeprefix("test_"): v for name, v in metrics.items() if name.startswith("test_")}
+    traffic = _traffic(run, example)
     has_class = run.task.reads == "class"
     return fill(
         "page.html",
         name=run.folder.absolute().name,
         recipe=run.recipe,
         task=run.task,
+        outline=outline(run.recipe, run.task.outputs),
         metrics=metrics,
         figures=run.task.shown({name: v for name, v in tested.items() if name not in ("loss", "interval")}),
         headlines=[figure for figure in headlines if figure.headline],
@@ -52,7 +55,9 @@ def render(run: Run, metrics: Mapping[str, Any], example: Batch, shown: Samples)
         confusion=confusion and image((side, side), plots.confusion_matrix, confusion, run.classes),
         predictions=predictions.drawn(run, shown),
         bars={plot.__name__: image((5, 1.2 + _INCHES_A_LAYER * len(layers)), plot, layers) for plot in bars},
-        rasters={name: image(PLOT, plots.raster, x) for name, x in _traffic(run, example).items()},
+        rasters={name: image(PLOT, plots.raster, x) for name, x in traffic.items()},
+        maps=layer_plots.maps(run, traffic),
+        delays=layer_plots.delays(run),
         example={"name": shown.names[0], "label": has_class and run.classes[int(example.labels[0])]},
     )
 

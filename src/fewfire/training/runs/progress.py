@@ -41,7 +41,8 @@ class Progress:
 
     def save(self, folder: Path) -> None:
         """One file holds it all, so that its parts cannot be from different epochs."""
-        changes = {key: value for key, value in _flat(self.recipe).items() if key in self.changes}
+        changed = {".".join(key.split(".")[:2]) for key in self.changes}  # The layers are saved as a whole.
+        changes = {key: value for key, value in _flat(self.recipe).items() if key in changed}
         info = {"recipe": self.recipe.to_dict(), "changes": changes}
         info |= {name: getattr(self, name) for name in ("fingerprint", "threads", "history", "best_epoch")}
         tensors = storage.pack(weights=self.weights, best=self.best, trainer=self.trainer)
@@ -77,9 +78,13 @@ class Progress:
         return dataclasses.replace(self, recipe=recipe, changes=changes, threads=threads)
 
     def record(self, entry: dict[str, Any]) -> bool:
-        """Adds an epoch, and says whether it is the best so far. Without validation data, the last is."""
+        """Adds an epoch, and says whether it is the best so far. Without validation data, the last is.
+
+        One whose delays are yet to be sharpened or rounded always gives way to the next.
+        """
         self.history.append(entry)
         has_rival = self.best_epoch > 0 and "validation_loss" in entry
+        has_rival = has_rival and not self.history[self.best_epoch - 1].get("delays_unsettled")
         if has_rival and self._merit(entry) <= self._merit(self.history[self.best_epoch - 1]):
             return False
         self.best_epoch, self.best = len(self.history), self.weights
