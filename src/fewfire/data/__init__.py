@@ -9,6 +9,7 @@ from fewfire.data._settings import SOURCES, Settings
 from fewfire.data._settings import encoding_of as encoding_of
 from fewfire.data.batches.collate import Batch, collate
 from fewfire.data.batches.samples import Samples, concat
+from fewfire.data.encoding.causal import front_end as front_end
 from fewfire.data.formats.tables import decode as decode
 from fewfire.data.sources.groups import choose_groups as choose_groups
 from fewfire.data.sources.groups import identity as identity
