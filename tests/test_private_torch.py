@@ -174,3 +174,11 @@ def test_own_parameters():
     linear = torch.nn.Linear(1, 1, bias=False)
     _torch.own_parameters(linear)["weight"] = torch.tensor([[3.0]])
     assert linear(torch.ones(1)).item() == 3
+
+
+def test_backward_pass():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(_torch.backward_pass()))
+    for _ in range(2):
+        (2 * x).backward()
+    assert _torch.backward_pass() == -1 and len({-1, *seen}) == 3

@@ -21,6 +21,8 @@ __all__ = ["BatchNorm", "NormBase", "pytree"]
 plain_results: Any = torch._C._disabled_torch_function_impl
 # Whether the caller is inside `torch.func.grad`, `vmap` or one of their kin.
 under_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+# A number for each backward pass, on whichever thread runs it, and -1 outside any.
+backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 
 
 class DispatchMode(TorchDispatchMode):

@@ -43,7 +43,7 @@ class Problem:
         like = x if isinstance(x, Tensor | Events) else next(module.parameters(), None)
         self.device = torch.device("cpu") if like is None else like.device
         self._report: Callable[[int], None] | None = None
-        self._backend = engine.requested_backend()
+        self._backend = engine.requested_backend(module)
         self._modes = {part: part.training for part in self._scored.modules()}
         self._settings: list[tuple[dict[str, Any], str, Any]] = []
         self._autocast = {
@@ -81,7 +81,9 @@ class Problem:
     def run(self, x: Events | Tensor, state: Any, start: int, stop: int) -> tuple[Any, Any]:
         """Runs the span `x`, and returns its output, or its loss, and the state."""
         buffers = {name: (buffer, version(buffer)) for name, buffer in self.module.named_buffers()}
-        lengths = {} if self.lengths is None else {"lengths": (self.lengths - start).clamp(0, stop - start)}
+        lengths = (
+            {} if self.lengths is None else {"lengths": engine.lengths_within(self.lengths, start, stop)}
+        )
         result = self.module(x, state, **lengths)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(

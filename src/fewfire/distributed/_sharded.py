@@ -134,7 +134,7 @@ class Sharded(nn.SequenceModule):
         placed = from_lists(
             offsets, indices + self.neurons.start, values, (*events.shape[:2], self.out_features)
         )
-        return with_values(events, lists(engine.dropout(placed, dropout)).values)
+        return with_values(events, lists(engine.dropout(placed, dropout, self)).values)
 
     def _made(self, make: Callable[[int], nn.Layer]) -> nn.Layer:
         seed = int(torch.randint(2**31, ()))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fewfire.engine.backends import backend, requested_backend
 from fewfire.engine.call import Call, Cap, Dropout, Footprint, Norm, Result, Synapses, running
 from fewfire.engine.dispatch import dropout, meters, observers, pool, run, run_stack
+from fewfire.engine.lengths import lengths_within, on_host, to_device
 from fewfire.engine.lowering import CURRENT
 from fewfire.engine.pooling import Pool
 from fewfire.engine.protocol import Backend, FallbackWarning
@@ -37,13 +38,16 @@ __all__ = [
     "Synapses",
     "backend",
     "dropout",
+    "lengths_within",
     "meters",
     "observers",
+    "on_host",
     "pool",
     "requested_backend",
     "run",
     "run_stack",
     "running",
+    "to_device",
 ]
 
 

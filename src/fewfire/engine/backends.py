@@ -3,15 +3,20 @@
 import contextlib
 import functools
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 import torch
 
+from fewfire._torch import backward_pass, in_custom_forward
 from fewfire.engine.protocol import Backend, FallbackWarning
 
 _NAMES = ["auto", "reference", "cpu", "triton"]
-_requested: ContextVar[str] = ContextVar("fewfire_backend", default="auto")
+# A name, and the backward pass in which it was asked for.
+_requested: ContextVar[tuple[str, int]] = ContextVar("fewfire_backend", default=("auto", -1))
+# For each module, the name under which it last ran in a way that a backward pass may repeat.
+_to_repeat: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -19,19 +24,32 @@ def backend(name: str) -> Iterator[None]:
     """Runs layers on "auto", "reference", "cpu" or "triton". A named backend runs or raises."""
     if name not in _NAMES:
         raise ValueError(f"expected the backend to be one of {_NAMES}, got {name!r}")
-    token = _requested.set(name)
+    token = _requested.set((name, backward_pass()))
     try:
         yield
     finally:
         _requested.reset(token)
 
 
-def requested_backend() -> str:
-    return _requested.get()
+def requested_backend(module: object = None) -> str:
+    """The name under which a module is to run now.
+
+    `torch.utils.checkpoint` calls modules again in the backward pass, and needs them to save what they saved
+    before. By then the `with` block may have ended, and on a device the pass runs on autograd's own thread,
+    which never was in that block. So there a module keeps its backend, unless the pass itself names one.
+    """
+    name, named_in = _requested.get()
+    if not isinstance(module, torch.nn.Module):
+        return name
+    if backward_pass() not in (-1, named_in):
+        return _to_repeat.get(module, name)
+    if torch.is_grad_enabled() or in_custom_forward():  # The reentrant checkpoint is an autograd.Function.
+        _to_repeat[module] = name
+    return name
 
 
-def choose(dtype: torch.dtype, device: torch.device) -> Backend:
-    name = _requested.get()
+def choose(dtype: torch.dtype, device: torch.device, module: object = None) -> Backend:
+    name = requested_backend(module)
     if name == "auto" and (dtype != torch.float32 or device.type != "cpu"):
         advice = ' or opt in to GPU kernels with fewfire.backend("triton")' if device.type == "cuda" else ""
         warnings.warn(

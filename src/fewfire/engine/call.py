@@ -73,6 +73,7 @@ class Call(NamedTuple):
     owner: object = None  # For observers.
     norm: Norm | None = None
     pool: Pool | None = None  # Of the output, after the dropout.
+    module: object = None  # The torch module that makes the call, where that is not the owner.
 
     @property
     def width(self) -> int:

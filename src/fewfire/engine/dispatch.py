@@ -37,7 +37,10 @@ def run_stack(calls: Sequence[Call]) -> list[Result]:
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         with torch.autocast(device.type, enabled=False):  # Half precision would flip spikes.
             return run_stack(calls)
-    backend = backends.choose(x.dtype, device)
+    return _run_on(backends.choose(x.dtype, device, calls[0].module or calls[0].owner), calls)
+
+
+def _run_on(backend: Backend, calls: Sequence[Call]) -> list[Result]:
     results: list[Result] = []
     while len(results) < len(calls):
         call, *following = calls[len(results) :]
@@ -53,9 +56,11 @@ def run_stack(calls: Sequence[Call]) -> list[Result]:
             observe(backend.NAME if is_native else f"{backend.NAME}, currents in torch", call, results[-1])
         last = calls[len(results) - 1]
         if last.dropout is not None:
-            results[-1] = results[-1].with_output(dropout(results[-1].output(), last.dropout))
+            results[-1] = results[-1].with_output(_dropout(backend, results[-1].output(), last.dropout))
         if last.pool is not None and not results[-1].is_pooled:
-            results[-1] = results[-1].with_output(pool(results[-1].output(), last.pool))
+            y = results[-1].output()
+            y = pool_dense(y, last.pool) if isinstance(y, Tensor) else backend.pool_events(y, last.pool)
+            results[-1] = results[-1].with_output(y)
     return results
 
 
@@ -72,7 +77,8 @@ def _run_some(backend: Backend, call: Call, following: Sequence[Call]) -> list[R
         pooled = next((k + 1 for k, each in enumerate(fused) if each.pool), len(fused))
         results = _run_metered(backend, [call, *fused[:pooled]])
     else:
-        results = [lowering.step_by_step(call, run, functools.partial(_currents, backend))]
+        currents_of = functools.partial(_currents, backend)
+        results = [lowering.step_by_step(call, lambda step: _run_on(backend, [step])[0], currents_of)]
     results[0].state.update(remembered)
     return results
 
@@ -97,16 +103,20 @@ def _currents(backend: Backend, call: Call, role: str, x: Any) -> tuple[Tensor, 
     return result.outputs[0], {f"{role}_{name}": result.state[f"input_{name}"] for name in names}
 
 
-def pool(x: Events | Tensor, pool: Pool) -> Events | Tensor:
+def pool(x: Events | Tensor, pool: Pool, module: object = None) -> Events | Tensor:
     if isinstance(x, Tensor):
         return pool_dense(x, pool)
-    return backends.choose(x.dtype, x.device).pool_events(x, pool)
+    return backends.choose(x.dtype, x.device, module).pool_events(x, pool)
 
 
-def dropout(x: Any, noise: Dropout) -> Any:
+def dropout(x: Any, noise: Dropout, module: object = None) -> Any:
     """Zeroes the entries of events or of a tensor whose key is below p, and rescales the rest.
 
     Dropped events stay listed.
     """
-    scale = backends.choose(x.dtype, x.device).dropout_scale(x, noise)
+    return _dropout(backends.choose(x.dtype, x.device, module), x, noise)
+
+
+def _dropout(backend: Backend, x: Any, noise: Dropout) -> Any:
+    scale = backend.dropout_scale(x, noise)
     return with_values(x, lists(x).values * scale) if isinstance(x, Events) else x * scale

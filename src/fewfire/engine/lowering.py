@@ -11,6 +11,7 @@ from torch import Tensor
 from fewfire.cells import Cell, Currents, Step
 from fewfire.connections import Tensors
 from fewfire.engine.call import Call, Norm, Result, running
+from fewfire.engine.lengths import on_host, to_device
 from fewfire.events import Events, lists, take_rows, with_values
 
 CurrentsOf = Callable[[Call, str, Events], tuple[Tensor, Tensors]]
@@ -41,7 +42,7 @@ def normalised(currents: Tensor, norm: Norm, lengths: Tensor | None) -> Tensor:
     arguments = norm.running_mean, norm.running_var, norm.weight, norm.bias, True, norm.momentum, norm.eps
     if lengths is None:
         return torch.nn.functional.batch_norm(rows, *arguments).reshape(currents.shape)
-    [live] = running(lengths, steps).flatten().nonzero(as_tuple=True)
+    live = to_device(running(on_host(lengths), steps).flatten().nonzero()[:, 0], currents.device)
     found = torch.nn.functional.batch_norm(rows.index_select(0, live), *arguments)
     return torch.zeros_like(rows).index_copy_(0, live, found).reshape(currents.shape)
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fewfire import engine
 from fewfire._torch import has_backward_hooks, pytree
 from fewfire.cells import ACTIVITY
 from fewfire.events import Events
@@ -150,14 +151,14 @@ def check_lengths(lengths: Lengths, x: Events | Tensor) -> Tensor | None:
         raise ValueError(
             f"expected lengths of shape [{batch}], one for each sample, got {list(lengths.shape)}"
         )
-    lengths = lengths.long()
+    lengths = engine.on_host(lengths).long()
     shortest, longest = map(int, lengths.aminmax()) if batch else (0, 0)
     if shortest < 0 or longest > steps:
         raise ValueError(
             f"expected lengths from 0 to the {steps} steps of this call, "
             f"got {shortest if shortest < 0 else longest}"
         )
-    return lengths.to(x.device).contiguous()
+    return engine.to_device(lengths, x.device)
 
 
 def check_state_tensor(
@@ -177,4 +178,4 @@ def new_seeds(batch: int, device: torch.device, training: bool) -> Tensor:
     """Drawn from torch's generator in training. Zero in evaluation, whose results must be repeatable."""
     if not training:
         return torch.zeros(batch, dtype=torch.int64, device=device)
-    return torch.randint(2**62, (batch,), device="cpu").to(device)
+    return engine.to_device(torch.randint(2**62, (batch,), device="cpu"), device)

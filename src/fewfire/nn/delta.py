@@ -175,9 +175,8 @@ class DeltaBase(base.SequenceModule):
             if backwards or not self.bidirectional:
                 x, outputs = torch.cat(outputs, 2) if backwards else outputs[0], []
                 if self.dropout and self.training and k + 1 < len(self._input_widths):
-                    x = engine.dropout(
-                        x, engine.Dropout.of(self.dropout, memory["seed"] + (k << 32), base.clock(memory))
-                    )
+                    noise = engine.Dropout.of(self.dropout, memory["seed"] + (k << 32), base.clock(memory))
+                    x = engine.dropout(x, noise, self)
         if "step" in memory:
             new_memory["step"] = memory["step"] + (len(x) if lengths is None else lengths)
         # Joining makes copies. Torch could not detach views in place, as `h.detach_()` asks it to.

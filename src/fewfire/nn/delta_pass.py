@@ -100,6 +100,7 @@ class DeltaPass(NamedTuple):
             lengths=lengths,
             unwanted=frozenset([*recurrence.sums, "emitted", "events"]),
             owner=self,
+            module=self.layer,
         )
         if isinstance(x, Events) and x.shape.numel() > _DENSE_ELEMENTS:
             changes, held_input = self._encode(x, held_input, lengths)
@@ -117,7 +118,8 @@ class DeltaPass(NamedTuple):
     def _encoding(self, x: Events | Tensor, held: Tensor | None, lengths: Tensor | None) -> engine.Call:
         """The call that emits the input's changes, and has the new held values for its state."""
         constants = {"threshold": self.layer.input_threshold}
-        return engine.Call(delta.ENCODER, constants, x.shape[2], x, {"held": held}, lengths=lengths)
+        state = {"held": held}
+        return engine.Call(delta.ENCODER, constants, x.shape[2], x, state, lengths=lengths, module=self.layer)
 
     def _encode(self, x: Events, held: Any, lengths: Tensor | None) -> tuple[Events, Tensor]:
         """Changes need the zeros of events too, so a long input is made dense a few steps at a time."""
@@ -156,4 +158,5 @@ def _spans(
         return
     spans: Sequence[Events | Tensor] = split_steps(x, steps) if isinstance(x, Events) else x.split(steps)
     for k, span in enumerate(spans):
-        yield span, None if lengths is None else (lengths - k * steps).clamp(0, len(span))
+        start = k * steps
+        yield span, None if lengths is None else engine.lengths_within(lengths, start, start + len(span))

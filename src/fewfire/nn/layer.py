@@ -312,7 +312,7 @@ class Layer(base.SequenceModule):
 
         norm = gain = None
         if self._has_norm:
-            rows = x.shape[0] * x.shape[1] if checked is None else int(checked.sum())
+            rows = x.shape[0] * x.shape[1] if checked is None else int(engine.on_host(checked).sum())
             if (norm := self.norm.by_batch(rows * math.prod(self._shape[1:]))) is None:
                 input, gain, bias = self._folded(input)
         for name_of, whole in (options.gain_name, gain), (options.bias_name, bias):

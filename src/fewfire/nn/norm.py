@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 from fewfire import engine
 
-_batches_are_whole = ContextVar("fewfire_whole_batches", default=False)
+# One for the process, since a device's backward pass recomputes layers on a thread of autograd's own.
+_open_promises: list[None] = []
 
 
 class Norm(torch.nn.BatchNorm1d):
@@ -31,7 +31,7 @@ class Norm(torch.nn.BatchNorm1d):
             )
         distributed = torch.distributed
         has_ranks = distributed.is_available() and distributed.is_initialized()
-        if has_ranks and distributed.get_world_size() > 1 and not _batches_are_whole.get():
+        if has_ranks and distributed.get_world_size() > 1 and not _open_promises:
             raise ValueError(
                 'norm="batch" cannot train on several ranks, each of which would take its statistics from '
                 "its own part of the batch. Train in one process or in a Pipeline, or freeze the statistics "
@@ -46,11 +46,11 @@ class Norm(torch.nn.BatchNorm1d):
 @contextlib.contextmanager
 def whole_batches() -> Iterator[None]:
     """Says that this rank sees all of each batch, as a pipeline's stage does."""
-    token = _batches_are_whole.set(True)
+    _open_promises.append(None)
     try:
         yield
     finally:
-        _batches_are_whole.reset(token)
+        _open_promises.pop()
 
 
 @contextlib.contextmanager

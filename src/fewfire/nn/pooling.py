@@ -44,7 +44,7 @@ class Pool2d(base.SequenceModule):
         """Returns `[T, B, out_features]`, as events for events, and an empty state."""
         who = type(self).__name__
         x = base.check_input(who, base.flattened(who, x, self.in_shape), self.in_features, None)
-        y = engine.pool(x, self._pool())
+        y = engine.pool(x, self._pool(), self)
         base.check_backward_hooks(self, y)
         return y, ()
 

@@ -41,6 +41,8 @@ class Sequential(torch.nn.Sequential, SequenceModule):
             raise ValueError(
                 f"Sequential expected a tuple of {len(self)} states, one for each module, got {got}"
             )
+        if isinstance(lengths, Tensor) and not lengths.is_cpu:
+            lengths = _read_once(lengths)
         states: list[Any] = []
         modules, reduced = list(self), False
         while len(states) < len(modules):
@@ -68,6 +70,12 @@ class Sequential(torch.nn.Sequential, SequenceModule):
             states.append(own)
         check_backward_hooks(self, x)
         return x, tuple(states)
+
+
+@eager
+def _read_once(lengths: Tensor) -> Tensor:
+    """The same lengths on the same device, in a form that each layer can check without waiting for it."""
+    return engine.to_device(engine.on_host(lengths), lengths.device)
 
 
 def _shape(module: torch.nn.Module, name: str) -> tuple[int, ...]:
