@@ -19,6 +19,7 @@ SELF_CONTAINED = {
     "developing",
     "convolutions",
     "delays",
+    "deploy",
 }
 
 

@@ -15,7 +15,7 @@ __all__ = ["Events", "FallbackWarning", "backend", "cells", "connections", "nn",
 
 # Everything is imported on first use, so that `fewfire --help` does not wait for torch.
 _HOMES = {"Events": "events", "FallbackWarning": "engine", "backend": "engine", "profile": "nn"}
-_LAZY = ("checkpoint", "data", "distributed", "hardware", "interop", "optim", "tasks", "training")
+_LAZY = ("checkpoint", "data", "deploy", "distributed", "hardware", "interop", "optim", "tasks", "training")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,16 +12,19 @@ from fewfire.engine.lengths import lengths_within, on_host, to_device
 from fewfire.engine.lowering import CURRENT
 from fewfire.engine.pooling import Pool
 from fewfire.engine.protocol import Backend, FallbackWarning
+from fewfire.engine.tracing import Kernel, Node, Slot, UnsupportedOperator, program, split_constants
 
 # What other packages write kernels with. It is imported on first use, since it loads LLVM.
 if TYPE_CHECKING:
     from fewfire.engine.cpu.compiler.arrays import run_on_arrays
     from fewfire.engine.cpu.compiler.language import Bytes, Floats, Ints, Longs, Shorts, cast, count_bits
-    from fewfire.engine.cpu.compiler.vectors import counting, lanes, load, selected, store, where
+    from fewfire.engine.cpu.compiler.routine import Routine
+    from fewfire.engine.cpu.compiler.vectors import counting, filled, fma, lanes, load, selected, store, where
 _FOR_KERNELS = {
     "arrays": "run_on_arrays",
     "language": "Bytes Floats Ints Longs Shorts cast count_bits",
-    "vectors": "counting lanes load selected store where",
+    "routine": "Routine",
+    "vectors": "counting filled fma lanes load selected store where",
 }
 
 __all__ = [

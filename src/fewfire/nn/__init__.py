@@ -13,6 +13,7 @@ from fewfire.nn.constants import Learned
 from fewfire.nn.delays import round_delays, set_spread
 from fewfire.nn.delta import DeltaBase as DeltaBase
 from fewfire.nn.delta import DeltaGRU, DeltaLSTM, DeltaRNN, delta_penalty
+from fewfire.nn.delta_pass import REFRESH_STEPS as REFRESH_STEPS
 from fewfire.nn.delta_pass import module_and_pass as module_and_pass
 from fewfire.nn.egru import EGRU
 from fewfire.nn.layer import Layer

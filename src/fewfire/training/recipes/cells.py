@@ -42,6 +42,8 @@ class CellKind:
 class Dense(nn.SequenceModule):
     """torch's own LSTM or GRU, as a baseline. It runs over the padding too, which the readout ignores."""
 
+    wraps = "rnn"  # Tells `deploy` that it computes what this child does.
+
     def __init__(self, kind: Callable[[int, int], torch.nn.RNNBase], inputs: int, units: int) -> None:
         super().__init__()
         self.rnn = kind(inputs, units)
