@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fewfire import engine
 from fewfire._torch import pytree
 from fewfire.events import Events, lists
-from fewfire.nn import delta_pass
+from fewfire.nn import delta_pass, neurobench
 
 
 @dataclass
@@ -77,6 +77,7 @@ class Profile:
     """`layers` maps each module's name to its counts. Print it for a table."""
 
     layers: dict[str, LayerProfile] = field(default_factory=dict)
+    _counts: neurobench.Counts = field(default_factory=neurobench.Counts, repr=False, compare=False)
 
     @property
     def forward(self) -> Operations:
@@ -88,6 +89,15 @@ class Profile:
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         return {name: layer.to_dict() for name, layer in self.layers.items()}
+
+    def neurobench(self, executions: int | None = None) -> dict[str, Any]:
+        """NeuroBench's figures under its names, with the weights as they are now.
+
+        Operations are for one execution, which is one sample of one call unless you give their number.
+        """
+        slots = sum(layer._slots for layer in self.layers.values())
+        fired = sum(int(units.sum()) for layer in self.layers.values() for units in layer._fired.values())
+        return self._counts.figures((slots - fired) / slots if slots else 0.0, executions)
 
     def __str__(self) -> str:
         rows = [["layer", "backend", "firing", "listed", "silent"]]
@@ -122,6 +132,7 @@ def profile(model: torch.nn.Module) -> Iterator[Profile]:
         for module in recorder.names:
             if isinstance(module, torch.nn.Linear | torch.nn.RNNBase):
                 stack.enter_context(module.register_forward_hook(recorder.torch_call))
+        stack.enter_context(model.register_forward_pre_hook(recorder.counts.add_samples))
         yield recorder.profile
 
 
@@ -144,7 +155,8 @@ class _Product(NamedTuple):
 class _Recorder:
     def __init__(self, model: torch.nn.Module) -> None:
         self.names = {module: name for name, module in model.named_modules()}
-        self.profile = Profile()
+        self.counts = neurobench.Counts(model)
+        self.profile = Profile(_counts=self.counts)
 
     def _layer(self, module: Any) -> LayerProfile | None:
         if module not in self.names:
@@ -166,6 +178,8 @@ class _Recorder:
         if number == 0:
             layer.steps += int(lengths.sum())
         products = []
+        if call.input is not None:
+            self.counts.add((module, number, "input"), call.input, call.width, call.inputs, live)
         if isinstance(call.inputs, Events) and call.input is not None:
             products.append(
                 _sparse_product(call.input, call.width, call.inputs, live, call.inputs.requires_grad)
@@ -186,6 +200,7 @@ class _Recorder:
                 first = values.new_zeros(batch, call.units) if call.emitted is None else call.emitted
                 previous = Events.cat([Events.from_dense(first[None]), result.events[:-1]])
                 products.append(_sparse_product(call.recurrent, call.width, previous, live, True))
+                self.counts.add((module, number, "recurrent"), call.recurrent, call.width, previous, live)
         _count(layer, products, pytree.tree_leaves(tuple(result)))
 
     def delta_product(self, owner: Any, weight: Tensor, held: Tensor, product: Tensor, steps: int) -> None:
@@ -194,6 +209,8 @@ class _Recorder:
         batch = held.shape[-2]
         if owner.number == 0 and weight is owner.weight_ih:
             layer.steps += steps * batch
+        key = owner.layer, owner.number, "input" if weight is owner.weight_ih else "recurrent"
+        self.counts.add_dense(key, weight, steps * batch, (held != 0).flatten(0, -2).sum(0))
         counted = _dense_product(weight, weight.shape[1], _Use(batch, 1), held.requires_grad)
         _count(layer, [counted._replace(dense_rows=counted.dense_rows * steps)], [product])
 
@@ -209,11 +226,9 @@ class _Recorder:
         else:
             steps = 1 if isinstance(module, torch.nn.Linear) else samples
         layer.steps += samples
-        products = [
-            _dense_product(weight, weight.shape[1], _Use(samples, steps), True)
-            for name, weight in module.named_parameters()
-            if name.startswith("weight") and weight.dim() == 2
-        ]
+        weights = {n: w for n, w in module.named_parameters() if n.startswith("weight") and w.dim() == 2}
+        self.counts.add_torch(module, weights, x, steps)
+        products = [_dense_product(w, w.shape[1], _Use(samples, steps), True) for w in weights.values()]
         _count(layer, products, pytree.tree_leaves(output))
 
 
