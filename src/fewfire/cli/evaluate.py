@@ -14,19 +14,20 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--split", choices=("test", "validation", "train", "all"), default="test", help="(default: test)"
     )
+    parser.add_argument("--whole", action="store_true", help="run whole recordings, and not their windows")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     run, split = _runs.load(arguments), arguments.split
-    result = run.evaluate(run.samples(split, arguments.data))
+    result = run.evaluate(run.samples(split, arguments.data, whole=arguments.whole))
     if arguments.json:
         figures = {**result.metrics, "loss": result.loss, "interval": result.interval}
         rest = {name: getattr(result, name) for name in ("samples", "classes", "confusion", "groups")}
         print(json.dumps({f"{split}_{name}": v for name, v in figures.items()} | rest | result.details))
         return
     headline = _runs.headline(split, run.task, result.metrics, result.samples, result.interval)
-    _runs.say(f"{headline}, loss {result.loss:.3f}")
+    _runs.say(f"{headline}, loss {result.loss:{'.3f' if abs(result.loss) >= 0.001 else '.2e'}}")
     shown = [figure for figure in run.task.shown(result.metrics) if figure.headline]
 
     def described(score: dict[str, Any]) -> str:

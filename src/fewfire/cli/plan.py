@@ -54,7 +54,7 @@ def _plan(arguments: argparse.Namespace) -> None:
     budget = device.memory if device else None if memory is None else parse_size(memory, "--memory")
     planner, rows, chosen = forecast(recipe, arguments.steps, budget, device)
 
-    dense = recipe.data.is_audio and recipe.data.encoding == "dense"
+    dense = recipe.data.frame and recipe.data.encoding == "dense"
     source = recipe.path or ("random input" if dense else f"random input at {ASSUMED_ACTIVITY:.0%} activity")
     _runs.say(f"{outline(recipe)}, batch {recipe.train.batch_size}, {arguments.steps:,} steps")
     costs, remote = planner.costs, planner.remote

@@ -17,7 +17,7 @@ def register(commands: Any) -> None:
         "source",
         metavar="DATA",
         nargs="?",
-        help="a folder with a folder for each class, a CSV of paths and labels, or a built-in recipe's name; "
+        help="a folder or a list of recordings, a table of signals, or a built-in recipe's name; "
         "without it, list the built-in recipes",
     )
     parser.add_argument("--out", metavar="FILE", help="where to write it (default: NAME.toml)")
@@ -52,8 +52,27 @@ def _recipe(arguments: argparse.Namespace) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     recipe.write(file)
     _runs.say(f"wrote {file}: {recipe.data.source} data with {recipe.data.inputs:,} inputs")
+    if not recipe.data.is_clips:
+        _describe_task(recipe)
     if recipe.data.group:
         _runs.say(f"group = '{recipe.data.group}': each group stays on one side of the splits that are made")
-    elif source.exists():
+    elif source.exists() and not recipe.data.split_in_time:
         _runs.say("if recordings share speakers or subjects, set data.group, or validation will flatter")
     _runs.say(f"next: fewfire train {shlex.quote(str(file))}")
+
+
+def _describe_task(recipe: Any) -> None:
+    """What was guessed, for the user to check."""
+    data = recipe.data
+    if data.signals:
+        clock = "" if data.time_column == "none" else f", with the time in {data.time_column}"
+        _runs.say(f"signals: {', '.join(data.signals[:12])}{', ...' * (len(data.signals) > 12)}{clock}")
+    places = {"list": "for each recording", "columns": "from the same tables", "file": "from a second file"}
+    targets = ", ".join(data.targets[:12]) or "a label"
+    _runs.say(
+        f"task: {recipe.task.kind}, to predict {targets} {places.get(data.targets_from, 'from intervals')}"
+    )
+    if data.window_steps:
+        _runs.say(f"training is on windows of {data.window_steps:,} steps, cut after the data is split")
+    if data.split_in_time:
+        _runs.say("the recordings are few, so the end of each is held out")

@@ -1,10 +1,13 @@
-"""Readers, encoders and batching for recordings of events and audio."""
+"""Readers, encoders and batching for recordings of events, audio and signals."""
 
 from fewfire.data._files import natural as natural
 from fewfire.data._load import Splits, encode, load, load_examples
+from fewfire.data._load import groups_in as groups_in
+from fewfire.data._load import unseen as unseen
 from fewfire.data._propose import propose
 from fewfire.data._settings import FITTED as FITTED
 from fewfire.data._settings import MAX_STEPS as MAX_STEPS
+from fewfire.data._settings import OWN_SOURCES as OWN_SOURCES
 from fewfire.data._settings import SOURCES, Settings
 from fewfire.data._settings import encoding_of as encoding_of
 from fewfire.data.batches.collate import Batch, collate
@@ -13,6 +16,7 @@ from fewfire.data.encoding.causal import front_end as front_end
 from fewfire.data.formats.tables import decode as decode
 from fewfire.data.sources.groups import choose_groups as choose_groups
 from fewfire.data.sources.groups import identity as identity
+from fewfire.data.sources.items import lot as lot
 
 __all__ = [
     "SOURCES",

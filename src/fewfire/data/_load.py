@@ -14,12 +14,15 @@ from torch import Tensor
 
 from fewfire._schema import suggest
 from fewfire.data._files import natural, text_of
-from fewfire.data._settings import Settings
+from fewfire.data._settings import OWN_SOURCES, Settings
 from fewfire.data.batches.samples import Samples
 from fewfire.data.encoding.duplicates import warn_of_duplicates
+from fewfire.data.encoding.mel import fit_levels
 from fewfire.data.encoding.reading import blaming, encode_all, read_recording
 from fewfire.data.encoding.store import Store
-from fewfire.data.formats import audio, event_files
+from fewfire.data.series import finding, loading
+from fewfire.data.series.listing import suffixes_of
+from fewfire.data.series.loading import Unseen
 from fewfire.data.sources import digits, public
 from fewfire.data.sources.download import locate
 from fewfire.data.sources.groups import hold_out_groups, with_groups
@@ -56,14 +59,16 @@ def load(
     wanted = {only} if isinstance(only, str) else set(only)
     if not wanted <= set(SPLITS):
         raise ValueError(f"expected only to name splits among {SPLITS}, got {only!r}")
-    items = with_groups(_without_excluded(_list(settings, path), settings, path), settings.group)
+    items, settings = _recordings(settings, path)
+    if not settings.is_clips:
+        splits, settings = loading.load(items, _with_sensor(items, settings), wanted)
+        return Splits(**splits, settings=settings)
     items = (hold_out_groups if settings.group else hold_out)(items, settings)
     classes = _classes(items, settings.classes, path or settings.source)
     if "train" in wanted:
         _check_trainable(items, classes, path, chosen=bool(settings.classes))
     settings = dataclasses.replace(settings, classes=classes)
-    if not settings.is_audio and not settings.sensor:
-        settings = dataclasses.replace(settings, sensor=_stated_sensor(items, settings))
+    settings = _with_sensor(items, settings)
     unfitted = settings.is_audio and settings.deviation == 0
     needed, chosen = wanted | {"train"} if unfitted else wanted, set(classes)
     items = [item for item in items if item.split in needed and item.label in chosen]
@@ -71,7 +76,7 @@ def load(
     warn_of_duplicates(items, store)
     rows = {split: [row for row, item in enumerate(items) if item.split == split] for split in SPLITS}
     if unfitted:
-        settings = _fit(settings, store, rows["train"])
+        settings = fit_levels((store[row][0] for row in rows["train"]), settings)
     everything = _samples(items, classes, settings, store)
     train, validation, test = (everything.subset(rows[split] if split in wanted else ()) for split in SPLITS)
     return Splits(train, validation, test, settings)
@@ -80,17 +85,50 @@ def load(
 def encode(path: str | os.PathLike[str], settings: Settings) -> Events | Tensor:
     """One file as a sample, exactly as `load` encodes the data set that gave `settings`."""
     _check_fitted(settings)
+    if not settings.is_clips:
+        (whole,) = loading.unseen(Path(path), dataclasses.replace(settings, window_steps=0), by_group=False)
+        return whole.samples[0][0]
     items = [Item(str(path), "", "test", Path(path))]
     return _samples(items, ("",), settings, encode_all(items, settings)[0])[0][0]
+
+
+def unseen(path: str | os.PathLike[str], settings: Settings) -> list[Unseen]:
+    """A file without targets, in the windows that a model of these settings is to be shown."""
+    _check_fitted(settings)
+    return loading.unseen(Path(path), settings)
+
+
+def groups_in(settings: Settings, path: str | os.PathLike[str] | None) -> list[str]:
+    """The data set's groups, in a fixed order."""
+    return sorted({item.group for item in _recordings(settings, path)[0]} - {""}, key=natural)
 
 
 def load_examples(path: str | os.PathLike[str], settings: Settings) -> Samples:
     """All of a folder of classes, or of a CSV, encoded as in training, with `classes` of its own."""
     _check_fitted(settings)
-    items = _without_excluded(_list_own(settings, path), settings)
+    if settings.is_clips:
+        items = _without_excluded(_list_own(settings, path), settings)
+    else:
+        items, settings = finding.find(Path(path).expanduser(), settings)
+        items = list(finding.by_group(_without_excluded(items, settings), settings))
     with contextlib.suppress(ValueError):  # New recordings need not say which groups they are of.
         items = with_groups(items, settings.group)
+    if not settings.is_clips:
+        return loading.examples(items, settings)
     return _samples(items, _classes(items, (), path), settings, encode_all(items, settings)[0])
+
+
+def _recordings(settings: Settings, path: str | os.PathLike[str] | None) -> tuple[list[Item], Settings]:
+    """With their groups, and with the settings that say where their targets are."""
+    if settings.is_clips or path is None or settings.source not in OWN_SOURCES:
+        items = _list(settings, path)
+        if not settings.is_clips:
+            settings = finding.of_public_data(settings)
+    else:
+        items, settings = finding.find(Path(path).expanduser(), settings)
+    if not (items := _without_excluded(items, settings, path)):
+        raise ValueError(f"found no recordings in {path or settings.source}")
+    return with_groups(list(finding.by_group(items, settings)), settings.group), settings
 
 
 def _list(settings: Settings, path: str | os.PathLike[str] | None) -> list[Item]:
@@ -104,7 +142,7 @@ def _list(settings: Settings, path: str | os.PathLike[str] | None) -> list[Item]
 
 
 def _list_own(settings: Settings, path: str | os.PathLike[str]) -> list[Item]:
-    suffixes = set(audio.SUFFIXES if settings.is_audio else event_files.SUFFIXES)
+    suffixes = set(suffixes_of(settings))
     if settings.source == "digits":
         suffixes |= digits.IMAGE_SUFFIXES
     return own_items(Path(path).expanduser(), suffixes)
@@ -122,13 +160,15 @@ def _without_excluded(items: list[Item], settings: Settings, home: object = None
     return kept
 
 
-def _stated_sensor(items: list[Item], settings: Settings) -> tuple[int, ...]:
-    """The sensor that most of a few files state, or () if they state none."""
+def _with_sensor(items: list[Item], settings: Settings) -> Settings:
+    """Where events have no sensor set, with the one that most of a few files state, if any."""
+    if settings.kind != "events" or settings.sensor:
+        return settings
     stated: Counter[tuple[int, ...]] = Counter()
     for item in items[:: max(len(items) // _ASKED_FOR_SENSOR, 1)]:
         with blaming(item):
             stated[read_recording(item, settings).sensor] += 1
-    return stated.most_common(1)[0][0]
+    return dataclasses.replace(settings, sensor=stated.most_common(1)[0][0])
 
 
 def _classes(items: list[Item], chosen: tuple[str, ...], where: object) -> tuple[str, ...]:
@@ -161,25 +201,10 @@ def _samples(items: list[Item], classes: tuple[str, ...], settings: Settings, st
     return Samples(classes, settings, store, names, groups, labels, np.arange(len(items)))
 
 
-def _fit(settings: Settings, store: Store, rows: list[int]) -> Settings:
-    """One mean and deviation over all bands and frames of the training data."""
-    count, total, squares = 0, 0.0, 0.0
-    for row in rows:
-        levels = store[row][0].astype(np.float64)
-        count, total, squares = count + len(levels), total + levels.sum(), squares + np.square(levels).sum()
-    if count == 0:
-        raise ValueError("there are no training recordings to fit the mean and deviation on")
-    deviation = max(squares / count - (total / count) ** 2, 0) ** 0.5
-    if deviation < 0.01:
-        raise ValueError(
-            f"the training recordings are silent: nothing rises above floor = {settings.floor} dB in the "
-            f"window = {settings.window:g} s that ends each step of dt = {settings.dt:g} s"
-        )
-    return dataclasses.replace(settings, mean=round(total / count, 4), deviation=round(deviation, 4))
-
-
 def _check_fitted(settings: Settings) -> None:
-    if settings.is_audio and settings.deviation == 0:
+    if (settings.is_audio and settings.deviation == 0) or (
+        settings.is_series and not settings.signal_deviation
+    ):
         raise ValueError(
             "these settings have no mean and deviation yet; use the settings that load() returns"
         )

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from fewfire.data._files import find_root, naming
-from fewfire.data._settings import Settings
+from fewfire.data._settings import MAX_STEPS, MOVE_IN_TIME, OWN_SOURCES, Settings
 from fewfire.data.formats import audio, event_files
+from fewfire.data.series import finding, proposal
 from fewfire.data.sources import survey
 from fewfire.data.sources.groups import people_column
 from fewfire.data.sources.items import Item, without
@@ -30,7 +31,10 @@ def propose(path: str | os.PathLike[str], **given: Any) -> Settings:
     """
     folder, may_group = Path(path).expanduser(), given.get("group") is None
     given = {name: value for name, value in given.items() if value not in ("", None)}
-    source = given.pop("source", None) or _public_source(folder) or _own_source(folder)
+    source = given.pop("source", None) or _public_source(folder)
+    if source in (None, *OWN_SOURCES) and (seen := proposal.survey(folder, given | {"source": source})):
+        return _with_targets(folder, seen[0], given | {"target_type": seen[1]}, may_group)
+    source = source or _own_source(folder)
     if source not in ("audio", "events"):
         return Settings.of(source, **given)
     items = own_items(folder, audio.SUFFIXES if source == "audio" else event_files.SUFFIXES)
@@ -42,6 +46,30 @@ def propose(path: str | os.PathLike[str], **given: Any) -> Settings:
         raise ValueError(f"exclude leaves none of the recordings in {folder}")
     found = (_for_audio if source == "audio" else _for_events)(items, given)
     return Settings.of(source, **(found | given | {"exclude": [*excluded, *found["exclude"]]}))
+
+
+def _with_targets(folder: Path, source: str, given: dict[str, Any], may_group: bool) -> Settings:
+    """For tables of signals, and for events or audio with more to predict than a class."""
+    items, settings = finding.find(folder, Settings.of(source, **proposal.places(given, source)))
+    if not (items := without(items, settings.exclude)[0]):
+        raise ValueError(f"exclude leaves none of the recordings in {folder}")
+    found = proposal.places(settings.to_dict(), source)
+    if may_group and (column := proposal.people(items, settings)):
+        found["group"] = column
+    if source != "series":
+        # A step must suit the targets, and be as short in a long recording as in any other.
+        timing = (
+            {"dt": proposal.step_of(items[0], settings), "max_steps": MAX_STEPS} if settings.per_step else {}
+        )
+        found = (_for_audio if settings.is_audio else _for_events)(items, timing | given) | timing | found
+        if settings.target_type != "class":
+            found = {name: value for name, value in found.items() if name not in MOVE_IN_TIME}
+        if settings.is_audio and "window" not in given and timing:
+            found["window"] = max(2 * found["dt"], _LEAST_WINDOW / found["sample_rate"])
+    named = {
+        name: found[name] for name in ("targets", "signals") if found.get(name)
+    }  # As the files spell them.
+    return proposal.with_windows(items, Settings.of(source, **found | given | named), given)
 
 
 def _public_source(folder: Path) -> str | None:

@@ -12,7 +12,12 @@ TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 MAX_STEPS = 1_000_000
 MAX_INPUTS = 2**26
 # The settings that `load` fills in from the data where they are left empty.
-FITTED = ("classes", "mean", "deviation", "max_steps", "sensor")
+FITTED = (
+    *("classes", "mean", "deviation", "max_steps", "sensor", "dt", "split_in_time"),
+    *("signals", "time_column", "signal_mean", "signal_deviation"),
+    *("targets", "targets_from", "pair", "target_mean", "target_deviation"),
+)
+OWN_SOURCES = ("audio", "events", "series")
 
 _SPEECH = {"dt": 0.0164, "shift": 0.1, "stretch": 0.15, "jitter": 0.7, "drop": 0.1, "noise": 0.1, "gain": 10}
 _COCHLEA = {"sensor": (700,), "dt": 0.004, "steps": 250, "time_unit": "s"}
@@ -37,9 +42,19 @@ _EVENT_PRESETS: dict[str, dict[str, Any]] = {
     },
     "events": {"origin": "first", "stretch": 0.1, "drop": 0.1},
 }
-_PRESETS = _EVENT_PRESETS | _AUDIO_PRESETS
+_PRESETS = _EVENT_PRESETS | _AUDIO_PRESETS | {"series": {"dt": 0.0}}
 SOURCES = tuple(_PRESETS)
 _EVENTS, _AUDIO, _BOTH = ("events",), ("audio",), ("events", "audio")
+_SERIES, _TABLES, _LEVELS = ("series",), ("events", "series"), ("audio", "series")
+_TARGET_TYPES, _PLACES = ("class", "step-classes", "numbers"), ("", "list", "columns", "file", "intervals")
+_GAPS = ("refuse", "fill", "join")
+# These move a recording in time, and would leave the targets of its steps behind.
+MOVE_IN_TIME = ("shift", "stretch", "trim")
+# Audio and events with a class for each recording use none of these, so their recipes are spared them.
+_BEYOND_CLIPS = (
+    *("target_type", "targets", "targets_from", "pair", "between", "target_mean", "target_deviation"),
+    *("window_steps", "stride", "whole", "split_in_time"),
+)
 
 
 @dataclass(frozen=True)
@@ -55,10 +70,12 @@ class Settings:
     test_groups: Names = key((), "the groups to test on, in place of any other test set", named=True)
     validation_groups: Names = key((), "the same for validation", named=True)
     exclude: Names = key((), "recordings to leave out, by their paths within the data", named=True)
-    dt: float = key(0.01, "seconds in one step", (1e-9, 1e9))
-    steps: int = key(0, "crop or pad each sample to this many steps; 0 keeps its length", (0, MAX_STEPS))
+    dt: float = key(0.01, "seconds in one step; for a series, 0 takes it from the files", (0, 1e9))
+    steps: int = key(
+        0, "crop or pad each sample to this many steps; 0 keeps its length", (0, MAX_STEPS), _BOTH
+    )
     max_steps: int = key(
-        0, "crop longer samples; 0 crops those far beyond the rest", (0, MAX_STEPS), named=True
+        0, "crop longer samples; 0 crops those far beyond the rest", (0, MAX_STEPS), _BOTH, named=True
     )
     frames: int = key(
         0, "cut each recording into this many steps, whatever its length", (0, MAX_STEPS), _BOTH, named=True
@@ -69,12 +86,14 @@ class Settings:
 
     sensor: tuple[int, ...] = key((), "[channels] or [width, height, polarities]", only=_EVENTS)
     resize: tuple[int, ...] = key((), "pool to [channels] or [width, height]; empty for none", only=_EVENTS)
-    columns: Names = key((), 'for files without a header, as ["t", "x", "y", "p"]', only=_EVENTS)
-    time_unit: str = key("", "s, ms, us or ns, for files that state none", ("", *TICKS_PER_SECOND), _EVENTS)
+    columns: Names = key((), 'for files without a header, as ["t", "x", "y", "p"]', only=_TABLES)
+    time_unit: str = key("", "s, ms, us or ns, for files that state none", ("", *TICKS_PER_SECOND), _TABLES)
     origin: str = key("zero", 'step 0 starts at time "zero" or the "first" event', ("zero", "first"), _EVENTS)
 
-    encoding: str = key("dense", '"dense" log-mel bands, or their "spikes"', ("dense", "spikes"), _AUDIO)
-    threshold: float = key(0.5, "the change, in deviations, that sends one spike", (1e-3, 100), _AUDIO)
+    encoding: str = key(
+        "dense", '"dense" values, or "spikes" sent as they change', ("dense", "spikes"), _LEVELS
+    )
+    threshold: float = key(0.5, "the change, in deviations, that sends one spike", (1e-3, 100), _LEVELS)
     sample_rate: int = key(16000, "audio is resampled to this rate, in Hz", (100, 768_000), _AUDIO)
     bands: int = key(16, "number of mel bands", (1, 1024), _AUDIO)
     low: float = key(100.0, "lower edge of the lowest band, in Hz", (0, 384_000), _AUDIO)
@@ -88,13 +107,41 @@ class Settings:
     mean: float = key(0.0, "mean level of the training data, in dB", (-1000, 1000), _AUDIO)
     deviation: float = key(0.0, "its standard deviation; 0 fits both", (0, 1000), _AUDIO)
 
-    shift: float = key(0.0, "augmentation: move in time by up to this many seconds", (0, 1e9))
+    shift: float = key(0.0, "augmentation: move in time by up to this many seconds", (0, 1e9), _BOTH)
     stretch: float = key(0.0, "augmentation: change the duration by up to this share", (0, 0.9))
-    jitter: float = key(0.0, "augmentation: move by up to this many channels, bands or pixels", (0, 1e6))
-    drop: float = key(0.0, "augmentation: share of events dropped, or of audio masked at most", (0, 0.9))
+    jitter: float = key(
+        0.0, "augmentation: move by up to this many channels, bands or pixels", (0, 1e6), _BOTH
+    )
+    drop: float = key(
+        0.0, "augmentation: share of events dropped, or of audio masked at most", (0, 0.9), _BOTH
+    )
     noise: float = key(0.0, "augmentation: add noise of up to this share of the signal", (0, 10))
-    gain: float = key(0.0, "augmentation: change the loudness by up to this many dB", (0, 100), _AUDIO)
+    gain: float = key(0.0, "augmentation: change the loudness by up to this many dB", (0, 100), _LEVELS)
     colour: float = key(0.0, "augmentation: a smooth filter of about this many dB", (0, 40), _AUDIO, True)
+    rotate: float = key(0.0, "augmentation: turn x, y, z by up to so many degrees", (0, 180), _SERIES, True)
+
+    signals: Names = key((), "the input columns; empty for all that hold numbers", (), _SERIES, True)
+    time_column: str = key("", 'the column of times, or "none"; empty to find it', (), _SERIES, True)
+    gaps: str = key(
+        "refuse", '"refuse", "fill" with the last value, or "join" the rows', _GAPS, _SERIES, True
+    )
+    signal_mean: tuple[float, ...] = key((), "of each signal in the training data", (), _SERIES, True)
+    signal_deviation: tuple[float, ...] = key((), "their deviations; empty fits both", (), _SERIES, True)
+
+    target_type: str = key(
+        "class", "class, step-classes or numbers; a task sets it", _TARGET_TYPES, named=True
+    )
+    targets: Names = key((), "the columns to predict; empty to find them", named=True)
+    targets_from: str = key("", "list, columns, file or intervals; empty to find out", _PLACES, named=True)
+    pair: Names = key((), 'how a file of targets is named, as ["_input", "_output"]', named=True)
+    between: str = key("none", 'the label of steps outside all intervals; "" not to score them', named=True)
+    target_mean: tuple[float, ...] = key((), "of each number to predict, in the training data", named=True)
+    target_deviation: tuple[float, ...] = key((), "their deviations; empty fits both", named=True)
+
+    window_steps: int = key(0, "cut recordings into windows this long; 0 not to", (0, MAX_STEPS), named=True)
+    stride: int = key(0, "steps between training windows; 0 for no overlap", (0, MAX_STEPS), named=True)
+    whole: bool = key(False, "validate and test on whole recordings, with the state carried", named=True)
+    split_in_time: bool = key(False, "hold out the end of each recording, not whole recordings", named=True)
 
     @staticmethod
     def of(source: str, **changes: Any) -> "Settings":
@@ -107,7 +154,10 @@ class Settings:
                 raise ValueError(f"the data setting {name!r} does not apply to the source {source!r}")
             if name not in known:
                 raise ValueError(f"unknown data setting {name!r}; {suggest(name, known)}")
-        return Settings(source, **(_PRESETS[source] | changes))
+        preset = _PRESETS[source]
+        if changes.get("target_type", "class") != "class":
+            preset = {name: value for name, value in preset.items() if name not in MOVE_IN_TIME}
+        return Settings(source, **(preset | changes))
 
     def __post_init__(self) -> None:
         _schema.check(self)
@@ -119,10 +169,39 @@ class Settings:
             raise ValueError(
                 "expected frames or steps, not both; set steps = 0 to cut recordings into frames"
             )
+        if self.dt < 1e-9 and not self.is_series:
+            raise ValueError(f"expected dt to be a number from 1e-09 to 1e+09, got {self.dt:g}")
         if self.is_audio:
             self._check_audio()
         else:
             self._check_sensor()
+        self._check_targets()
+
+    def _check_targets(self) -> None:
+        for role, names in (("signal", self.signals), ("target", self.targets)):
+            mean, deviation = getattr(self, f"{role}_mean"), getattr(self, f"{role}_deviation")
+            if len(set(names)) < len(names):
+                raise ValueError(f"expected each {role} once, got {role}s = {list(names)}")
+            if (mean or deviation) and not len(mean) == len(deviation) == len(names):
+                raise ValueError(
+                    f"expected {role}_mean and {role}_deviation to have a number for each of {role}s = "
+                    f"{list(names)}; set both to [] to fit them anew"
+                )
+            if not all(map(math.isfinite, mean + deviation)) or min(deviation, default=1) <= 0:
+                raise ValueError(
+                    f"expected {role}_mean to be finite, and {role}_deviation above 0 and finite"
+                )
+        if self.pair and (len(self.pair) != 2 or not self.pair[0] or self.pair[0] == self.pair[1]):
+            raise ValueError(
+                "expected pair to be a part of a recording's name and what its file of targets has in that "
+                f'place, as ["_input", "_output"], got {list(self.pair)}'
+            )
+        if self.classes and self.target_type == "numbers":
+            raise ValueError("the targets are numbers, which have no classes; set classes = []")
+        if self.frames and not self.is_clips:
+            raise ValueError("frames needs one class for each whole recording; set frames = 0, and use dt")
+        if self.split_in_time and self.group:
+            raise ValueError("split_in_time puts each recording in every split; set it to false to use group")
 
     def _check_audio(self) -> None:
         if not self.low < self.high <= self.sample_rate / 2:
@@ -151,8 +230,43 @@ class Settings:
         return self.source in _AUDIO_PRESETS
 
     @property
+    def is_series(self) -> bool:
+        return self.source == "series"
+
+    @property
+    def kind(self) -> str:
+        """What a recording is: "audio", "events" or "series"."""
+        return "audio" if self.is_audio else "series" if self.is_series else "events"
+
+    @property
+    def is_clips(self) -> bool:
+        """Whether a sample is a whole recording of audio or events, with a class from its folder or list."""
+        is_cut = self.window_steps or self.split_in_time
+        has_targets = self.target_type != "class" or self.targets or self.targets_from or self.pair
+        return not (self.is_series or is_cut or has_targets)
+
+    @property
+    def per_step(self) -> bool:
+        """Whether each step has a target of its own. Numbers do, unless the list of recordings gives them."""
+        return self.target_type == "step-classes" or (
+            self.target_type == "numbers" and self.targets_from != "list"
+        )
+
+    @property
+    def frame(self) -> int:
+        """The numbers that are stored for each step: bands or signals. Events have lists instead, and 0."""
+        return self.bands if self.is_audio else len(self.signals)
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether they hold everything that `load` learns from the training data."""
+        of_inputs = {"audio": self.deviation, "series": self.signal_deviation}.get(self.kind, True)
+        return bool(of_inputs and (self.target_deviation if self.target_type == "numbers" else self.classes))
+
+    @property
     def is_augmented(self) -> bool:
-        return any((self.shift, self.stretch, self.jitter, self.drop, self.noise, self.gain, self.colour))
+        amounts = (self.shift, self.stretch, self.jitter, self.drop, self.noise, self.gain)
+        return any((*amounts, self.colour, self.rotate))
 
     @property
     def inputs(self) -> int:
@@ -162,18 +276,24 @@ class Settings:
     @property
     def shape(self) -> tuple[int, ...]:
         """How those units lie: a camera's (polarities, height, width), or else (channels, length)."""
-        if self.is_audio:
-            return 2 if self.encoding == "spikes" else 1, self.bands
+        if self.is_series and not self.signals:
+            raise ValueError("set signals to the names of the input columns; fewfire.data.load finds them")
+        if self.frame:
+            return 2 if self.encoding == "spikes" else 1, self.frame
         width, height, polarities = grid_of(self)
         return (polarities, height, width) if height > 1 else (polarities, width)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that apply to this source, such that `Settings.of(**s.to_dict()) == s`."""
-        return _schema.values(self, "audio" if self.is_audio else "events")
+        fields = Settings.__dataclass_fields__
+        spared = [
+            name for name in _BEYOND_CLIPS if self.is_clips and getattr(self, name) == fields[name].default
+        ]
+        return {name: value for name, value in _schema.values(self, self.kind).items() if name not in spared}
 
     def describe(self) -> dict[str, str]:
         """A line on the meaning of each setting that applies to this source."""
-        return _schema.meanings(self, "audio" if self.is_audio else "events")
+        return _schema.meanings(self, self.kind)
 
 
 def check_sensor(sensor: tuple[int, ...]) -> None:
@@ -195,11 +315,15 @@ def grid_of(settings: Settings) -> tuple[int, int, int]:
 
 def encoding_of(settings: Settings) -> dict[str, Any]:
     """The settings that decide what a sample means."""
-    audio = "encoding threshold sample_rate bands low high window floor normalize mean deviation"
+    names = {
+        "audio": "dt steps frames encoding threshold sample_rate bands low high window floor normalize "
+        "mean deviation trim pause center",
+        "events": "dt steps frames sensor resize frames_by",
+        "series": "dt encoding threshold signal_mean signal_deviation",
+    }[settings.kind]
+    if settings.target_type != "class":
+        names += " target_type target_mean target_deviation"
     values = settings.to_dict()
-    names = (
-        f"dt steps frames {f'{audio} trim pause center' if settings.is_audio else 'sensor resize frames_by'}"
-    )
     return {name: values[name] for name in names.split()}
 
 

@@ -37,10 +37,7 @@ def train(
             training stops and the run is tested as usual. What it raises passes through.
     """
     name = recipe.data.source if isinstance(recipe, Recipe) else Path(recipe).stem
-    if not isinstance(task, Task | None):
-        raise TypeError(f"expected task to be an instance of a subclass of fewfire.tasks.Task, got {task!r}")
-    recipe = recipe if isinstance(recipe, Recipe) else Recipe.read(recipe, task)
-    recipe = recipe if task is None else recipe.with_task(task)
+    recipe = recipe_of(recipe, task)
     folder = folders.numbered(Path("runs", name), latest=resume) if out is None else folders.named(out)
     named, told = with_full_keys(changes), Watchers(log, callback)
     spread = parallel.settings_of(recipe, named, folder, resume)
@@ -49,3 +46,10 @@ def train(
     run = fit(recipe, named, folder, resume, told, Trainer)
     assert run is not None
     return run
+
+
+def recipe_of(recipe: Recipe | PathLike, task: Task | None) -> Recipe:
+    if not isinstance(task, Task | None):
+        raise TypeError(f"expected task to be an instance of a subclass of fewfire.tasks.Task, got {task!r}")
+    recipe = recipe if isinstance(recipe, Recipe) else Recipe.read(recipe, task)
+    return recipe if task is None else recipe.with_task(task)

@@ -29,11 +29,12 @@ def read(tmp_path, content):
 def test_built_in_recipes_survive_writing_and_build_a_model_that_gets_gradient(name, tmp_path):
     recipe = Recipe.read(name)
     assert read(tmp_path, recipe.to_toml()) == recipe
-    model = build_model(recipe.replace({"classes": ["a", "b"], "hidden": [8] * len(recipe.model.hidden)}))
+    classes = {} if recipe.task.reads == "numbers" else {"classes": ["a", "b"]}
+    model = build_model(recipe.replace({**classes, "hidden": [8] * len(recipe.model.hidden)}))
     with ff.backend("reference"):
         logits, _ = model(torch.rand(5, 2, recipe.data.inputs))
     logits[:, 0].sum().backward()
-    assert logits.shape == (2, 2)
+    assert logits.shape == ((5, 2, 2) if recipe.data.per_step else (2, 2))
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 

@@ -11,13 +11,18 @@ from torch import Tensor
 
 from fewfire.data._settings import MAX_STEPS, check_sensor
 from fewfire.data._sparse import Sparse
+from fewfire.data.batches.series import pad_targets
 from fewfire.data.encoding.binning import bin_recording
 from fewfire.data.formats.recording import recording_of
 from fewfire.events import Events
 
 
 class Batch(NamedTuple):
-    """`x` is `[T, B, N]`; sample b fills its first `lengths[b]` steps, and the rest is empty or zero."""
+    """`x` is `[T, B, N]`; sample b fills its first `lengths[b]` steps, and the rest is empty or zero.
+
+    `labels` are the targets: `[B]` classes or `[B, columns]` numbers, or for each step `[T, B]` classes or
+    `[T, B, columns]` numbers. One that is missing, as in the padding, is -1 or NaN.
+    """
 
     x: Events | Tensor
     lengths: Tensor
@@ -31,28 +36,31 @@ def collate(
     dt: float | None = None,
     t0: float | None = 0,
     steps: int | None = None,
+    per_step: bool = False,
 ) -> Batch:
     """A `collate_fn` for (sample, label) pairs.
 
     A sample is `Events` of shape `[T, 1, N]`, a dense `[T, ...]` array, or a structured array of events with
     fields t, x and perhaps y and p. Only the last kind reads the other arguments: `sensor` is (width, height,
     polarities) or (channels,), `dt` and `t0` are in the unit of t, and `t0=None` starts at the first event.
+    With `per_step`, each label has a row for each step of its sample, and is padded like it.
     """
     if len(samples) == 0 or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in samples):
         raise ValueError("expected at least one (sample, label) pair, and nothing else")
     items, labels = zip(*samples, strict=True)
+    targets = pad_targets([np.asarray(label) for label in labels]) if per_step else _stack(labels)
     kinds = {_kind(item) for item in items}
     if len(kinds) > 1:
         raise TypeError(f"expected samples of one kind, got {' and '.join(sorted(kinds))}")
     if kinds == {"dense arrays"}:
-        return _pad_dense([_frames(item) for item in items], _stack(labels))
+        return _pad_dense([_frames(item) for item in items], targets)
     if kinds == {"Events"}:
         shapes = {tuple(item.shape[1:]) for item in items}
         if shapes != {(1, items[0].shape[2])}:
             raise ValueError(f"expected events of shape [steps, 1, N] with one N, got {sorted(shapes)}")
         if any(item.requires_grad or item.device.type != "cpu" for item in items):
             raise ValueError("expected events on the CPU that need no gradient; join others with Events.cat")
-        return pad_sparse([Sparse.of(item) for item in items], items[0].shape[2], _stack(labels))
+        return pad_sparse([Sparse.of(item) for item in items], items[0].shape[2], targets)
     if sensor is None or dt is None:
         raise ValueError(
             "event arrays need a sensor size and a step in the unit of their times, for example "
@@ -67,7 +75,7 @@ def collate(
     binned = [bin_recording(recording_of(item), sensor, dt, t0, steps) for item in items]
     if any(cropped for _, cropped in binned):  # Without counts, so that Python shows it once.
         warnings.warn(f"cropped events that lie before t0={t0} or after steps={steps}", stacklevel=2)
-    return pad_sparse([sample for sample, _ in binned], math.prod(sensor), _stack(labels))
+    return pad_sparse([sample for sample, _ in binned], math.prod(sensor), targets)
 
 
 def pad_sparse(samples: Sequence[Sparse], size: int, labels: Tensor) -> Batch:

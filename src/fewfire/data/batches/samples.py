@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 
 from fewfire.data._settings import Settings, check_encoding, encoding_of
 from fewfire.data._sparse import Sparse, float_type
-from fewfire.data.batches import state
+from fewfire.data.batches import series, state
 from fewfire.data.batches.collate import Batch, pad_sparse
 from fewfire.data.encoding import mel
 from fewfire.data.encoding.store import Store, steps_of
@@ -23,8 +23,11 @@ from fewfire.events import Events
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Samples(Dataset[tuple[Events | Tensor, int]]):
-    """(sample, label) pairs, where a sample is `Events` of shape `[T, 1, N]` or a dense `[T, N]` tensor."""
+class Samples(Dataset[tuple[Events | Tensor, Any]]):
+    """(sample, label) pairs, where a sample is `Events` of shape `[T, 1, N]` or a dense `[T, N]` tensor.
+
+    A label is a class's index, or a tensor: `[columns]` numbers, or for each step `[T]` or `[T, columns]`.
+    """
 
     classes: tuple[str, ...]
     _settings: Settings
@@ -34,22 +37,34 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
     _labels: np.ndarray
     _rows: np.ndarray
     _draw: tuple[int, int] | None = None
+    _targets: Store | None = None  # In the place of `_labels`, where each step has its own.
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __repr__(self) -> str:
-        return f"Samples({len(self)} in {len(self.classes)} classes, inputs={self._settings.inputs})"
+        of = (
+            f"in {len(self.classes)} classes"
+            if self.classes
+            else f"with targets {list(self._settings.targets)}"
+        )
+        return f"Samples({len(self)} {of}, inputs={self._settings.inputs})"
 
-    def __getitem__(self, index: int) -> tuple[Events | Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Events | Tensor, Any]:
         row = self._rows[operator.index(index)]
         x = self._batch([row], torch.empty(0)).x
-        return x if isinstance(x, Events) else x[:, 0], int(self._labels[row])
+        label = self._labels_of(np.array([row]))
+        label = label[0] if self._targets is None else label[:, 0]
+        return x if isinstance(x, Events) else x[:, 0], label if label.dim() else int(label)
 
     @property
     def labels(self) -> Tensor:
-        """Each sample's index into `classes`."""
-        return torch.from_numpy(self._labels[self._rows])
+        """Each sample's index into `classes`, or its numbers. Those of steps are laid end to end."""
+        if self._targets is None:
+            return self._labels_of(self._rows)
+        if len(self) == 0:
+            return torch.empty(0)
+        return series.pad_targets([np.concatenate(self._steps_targets(self._rows))])[:, 0]
 
     @property
     def names(self) -> list[str]:
@@ -72,7 +87,7 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
         rows = self._select(indices)
         if len(rows) == 0:
             raise ValueError("expected at least one index")
-        return self._batch(rows.tolist(), torch.from_numpy(self._labels[rows]))
+        return self._batch(rows.tolist(), self._labels_of(rows))
 
     def subset(self, indices: Iterable[int]) -> Samples:
         return dataclasses.replace(self, _rows=self._select(indices))
@@ -84,6 +99,10 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """These samples before augmentation, as tensors and as values that JSON can hold."""
+        if self._settings.target_type != "class":
+            raise ValueError(
+                "only samples with one class each can be saved; load the others from their files"
+            )
         tensors = state.pack([self._store[row] for row in self._rows], self._settings)
         info = {"version": state.VERSION, "classes": list(self.classes), "names": self.names}
         info |= {"groups": self.groups} if any(self.groups) else {}
@@ -101,9 +120,34 @@ class Samples(Dataset[tuple[Events | Tensor, int]]):
             raise TypeError("expected indices, got a mask")
         return self._rows[[operator.index(index) for index in listed]]
 
+    def _labels_of(self, rows: np.ndarray) -> Tensor:
+        if self._targets is not None:
+            return series.pad_targets(self._steps_targets(rows))
+        labels = torch.from_numpy(self._labels[rows])
+        return labels.to(torch.get_default_dtype()) if labels.is_floating_point() else labels
+
+    def _steps_targets(self, rows: np.ndarray) -> list[np.ndarray]:
+        assert self._targets is not None
+        columns = [len(self._settings.targets)] if self._settings.target_type == "numbers" else []
+        return [self._targets[row][0].reshape(-1, *columns) for row in rows]
+
+    def _series_batch(self, rows: list[int], labels: Tensor) -> Batch:
+        settings = self._settings
+        clips = [self._store[row][0].reshape(-1, settings.frame) for row in rows]
+        if self._draw is not None:
+            from fewfire.data.batches.augment import draws_for
+
+            draws = (draws_for(*self._draw, self._names[row]) for row in rows)
+            clips = [
+                series.augment_signals(clip, settings, own) for clip, own in zip(clips, draws, strict=True)
+            ]
+        return Batch(series.pad_signals(clips, settings), torch.tensor(list(map(len, clips))), labels)
+
     def _batch(self, rows: list[int], labels: Tensor) -> Batch:
         """The part of the encoding that follows augmentation, and so cannot be stored."""
         store, settings = self._store, self._settings
+        if settings.is_series:
+            return self._series_batch(rows, labels)
         if self._draw is None and not settings.is_audio:
             return pad_sparse([Sparse(*store[row]) for row in rows], settings.inputs, labels)
         if self._draw is None:
@@ -126,13 +170,23 @@ def concat(parts: Sequence[Samples]) -> Samples:
         raise ValueError("expected at least one part")
     for part in parts[1:]:
         check_encoding(encoding_of(part._settings), parts[0]._settings)
-    classes = tuple(dict.fromkeys(name for part in parts for name in part.classes))
-    number = {name: index for index, name in enumerate(classes)}
-    labels = np.array([number[part.classes[k]] for part in parts for k in part.labels.tolist()], np.int64)
+    classes, settings = (
+        tuple(dict.fromkeys(name for part in parts for name in part.classes)),
+        parts[0]._settings,
+    )
+    if settings.target_type == "class":
+        number = {name: index for index, name in enumerate(classes)}
+        labels = np.array([number[part.classes[k]] for part in parts for k in part.labels.tolist()], np.int64)
+    elif all(part.classes == classes for part in parts):
+        labels = np.concatenate([part._labels[part._rows] for part in parts])
+    else:
+        raise ValueError("expected samples that label each step to have the same classes, in the same order")
+    steps = (part._targets[row] for part in parts if part._targets is not None for row in part._rows)
+    targets = Store(steps) if settings.per_step else None
     store = Store(part._store[row] for part in parts for row in part._rows)
     names = [name for part in parts for name in part.names]
     groups = [group for part in parts for group in part.groups]
-    return Samples(classes, parts[0]._settings, store, names, groups, labels, np.arange(len(names)))
+    return Samples(classes, settings, store, names, groups, labels, np.arange(len(names)), None, targets)
 
 
 def _audio_batch(levels: np.ndarray, lengths: list[int], settings: Settings, labels: Tensor) -> Batch:

@@ -19,7 +19,7 @@ def _columns(settings: Settings, is_real: bool) -> dict[str, type]:
     """Frames may hold real values in place of counts."""
     return (
         {"levels": np.float32}
-        if settings.is_audio
+        if settings.frame
         else {"offsets": np.int64, "units": np.int32, "counts": np.float64 if is_real else np.int32}
     )
 
@@ -57,10 +57,11 @@ def unpack(
 
 
 def _checked(row: Row, settings: Settings) -> Row:
-    if settings.is_audio:
+    if settings.frame:
         (levels,) = row
+        most = 1000 if settings.is_audio else np.inf  # Levels are in dB, and signals in deviations.
         _require(
-            len(levels) and len(levels) % settings.bands == 0 and (np.abs(levels) < 1000).all(), "levels"
+            len(levels) and len(levels) % settings.frame == 0 and (np.abs(levels) < most).all(), "levels"
         )
         return row
     offsets, units, counts = row

@@ -1,7 +1,8 @@
 """Turns audio into log-mel bands."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -75,6 +76,23 @@ def centered(levels: np.ndarray, lengths: Sequence[int], settings: Settings) -> 
         return levels
     totals = np.add.reduceat(levels.mean(1, dtype=np.float64), np.cumsum([0, *lengths[:-1]]))
     return levels + np.repeat(settings.mean - totals / lengths, lengths).astype(np.float32)[:, None]
+
+
+def fit_levels(clips: Iterable[np.ndarray], settings: Settings) -> Settings:
+    """One mean and deviation over all bands and frames of the training data."""
+    count, total, squares = 0, 0.0, 0.0
+    for clip in clips:
+        levels = clip.astype(np.float64)
+        count, total, squares = count + len(levels), total + levels.sum(), squares + np.square(levels).sum()
+    if count == 0:
+        raise ValueError("there are no training recordings to fit the mean and deviation on")
+    deviation = max(squares / count - (total / count) ** 2, 0) ** 0.5
+    if deviation < 0.01:
+        raise ValueError(
+            f"the training recordings are silent: nothing rises above floor = {settings.floor} dB in the "
+            f"window = {settings.window:g} s that ends each step of dt = {settings.dt:g} s"
+        )
+    return dataclasses.replace(settings, mean=round(total / count, 4), deviation=round(deviation, 4))
 
 
 def analysis_of(settings: Settings) -> tuple[np.ndarray, int, np.ndarray]:

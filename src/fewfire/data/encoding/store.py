@@ -32,7 +32,7 @@ def narrow_events(sample: Sparse, inputs: int) -> tuple[np.ndarray, ...]:
 def steps_of(stored: tuple[np.ndarray, ...], settings: Settings) -> int:
     if settings.frames:
         return settings.frames
-    return len(stored[0]) // settings.bands if settings.is_audio else len(stored[0]) - 1
+    return len(stored[0]) // settings.frame if settings.frame else len(stored[0]) - 1
 
 
 class Store:

@@ -23,8 +23,8 @@ from fewfire.data.formats.recording import (
 )
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
-_HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
-SUFFIXES = (".npy", ".npz", ".mat", *_HDF5_SUFFIXES, *TEXT_SUFFIXES, *cameras.SUFFIXES)
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
+SUFFIXES = (".npy", ".npz", ".mat", *HDF5_SUFFIXES, *TEXT_SUFFIXES, *cameras.SUFFIXES)
 
 
 def read_events(path: Path, columns: tuple[str, ...] = ()) -> Recording:
@@ -40,7 +40,7 @@ def read_events(path: Path, columns: tuple[str, ...] = ()) -> Recording:
         return read_table(path, columns)
     if suffix == ".mat":
         return _read_matlab(path, columns)
-    return _read_hdf5(path, columns) if suffix in _HDF5_SUFFIXES else _read_numpy(path, columns)
+    return _read_hdf5(path, columns) if suffix in HDF5_SUFFIXES else _from_arrays(read_arrays(path), columns)
 
 
 def _from_array(array: np.ndarray, columns: tuple[str, ...], unit: str = "") -> Recording:
@@ -73,12 +73,12 @@ def _from_arrays(arrays: dict[str, np.ndarray], columns: tuple[str, ...], unit: 
     return _from_array(found[0], columns, unit) if len(found) == 1 else recording_of(arrays)
 
 
-def _read_numpy(path: Path, columns: tuple[str, ...]) -> Recording:
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
     with open(path, "rb") as file:
         if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
             raise ValueError("is not a NumPy file")
     try:
-        arrays = _load_arrays(path)
+        return _load_arrays(path)
     except (
         *(ValueError, EOFError, RuntimeError, SyntaxError, TypeError, OverflowError, MemoryError),
         *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
@@ -86,7 +86,6 @@ def _read_numpy(path: Path, columns: tuple[str, ...]) -> Recording:
         if "objects" in str(error).lower() or "allow_pickle" in str(error):
             raise ValueError("holds pickled objects, which could run code; save plain arrays") from None
         raise ValueError(f"is truncated or damaged: {error}") from None
-    return _from_arrays(arrays, columns)
 
 
 def _load_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -128,23 +127,23 @@ def _read_hdf5(path: Path, columns: tuple[str, ...], transposed: bool = False) -
                 raise ValueError(f"expected one group or table with t, x and perhaps y and p, found {names}")
             (node,) = found
             if isinstance(node, h5py.Dataset):
-                array = _contents(node).T if transposed else _contents(node)
-                return _from_arrays({node.name.split("/")[-1]: array}, columns, _stated_unit([node, file]))
+                array = contents_of(node).T if transposed else contents_of(node)
+                return _from_arrays({node.name.split("/")[-1]: array}, columns, stated_unit([node, file]))
             fields = {a.name.split("/")[-1]: a for a in arrays if a.parent == node}
             times = [array for name, array in fields.items() if field_of(name)[0] == "t"]
-            values = {name: _contents(array) for name, array in fields.items() if field_of(name)[0]}
-            return recording_of(values, _stated_unit([*times, node, file]))
+            values = {name: contents_of(array) for name, array in fields.items() if field_of(name)[0]}
+            return recording_of(values, stated_unit([*times, node, file]))
     except (OSError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(f"cannot be read as HDF5: {error}") from None
 
 
-def _contents(array: Any) -> np.ndarray:
+def contents_of(array: Any) -> np.ndarray:
     check_count(max(array.shape or [0], default=0))
     check_bytes(array.nbytes if array.shape else 0)
     return np.asarray(array[()])
 
 
-def _stated_unit(nodes: list[Any]) -> str:
+def stated_unit(nodes: list[Any]) -> str:
     for node in nodes:
         for key in ("time_unit", "unit", "units"):
             value = node.attrs.get(key)

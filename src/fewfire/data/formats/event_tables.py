@@ -12,6 +12,7 @@ import numpy as np
 
 from fewfire.data.formats.recording import UNIT_NAMES, Recording, field_of, recording_of
 from fewfire.data.formats.tables import ROUNDED, Table, find_table, find_tables, numbers, read_text
+from fewfire.data.formats.units import time_unit_in, without_units
 
 NAME_COLUMNS = 'name them, or give their order in the setting columns, such as ["t", "x", "y", "p"]'
 _TRUTH = {"true": "1", "on": "1", "+": "1", "false": "0", "off": "0", "-": "0"}
@@ -26,7 +27,7 @@ def has_events(names: Iterable[str]) -> bool:
 def read_table(path: Path, columns: tuple[str, ...]) -> Recording:
     """The columns are named by a header, or else by `columns`, a sentence, or `_AFTER_A_SIZE`."""
     text = read_text(path).replace("\u00a0", " ")
-    named = [_uncommented(table) for table in find_tables(text, has_events)]
+    named = [_under_units(_uncommented(table)) for table in find_tables(text, has_events)]
     if table := next(filter(_is_header, named), None):
         return _events_in(table)
     rows = list(itertools.islice(find_tables(text, lambda cells: all(map(_is_value, cells))), 2))
@@ -50,6 +51,19 @@ def _uncommented(table: Table) -> Table:
     """NumPy writes a header as a comment."""
     is_marked = table.delimiter == " " and table.header[0] in _COMMENT
     return dataclasses.replace(table, header=table.header[1:]) if is_marked else table
+
+
+def _under_units(table: Table) -> Table:
+    """Without a row of units, whose unit of time joins the time column's name."""
+    table, units = without_units(table)
+    header = list(table.header)
+    for index, (name, text) in enumerate(zip(table.header, units, strict=False)):
+        (field, named), stated = field_of(name), time_unit_in(text)
+        if field == "t" and stated:
+            if named not in ("", stated):
+                raise ValueError(f"the column {name!r} has the unit {text!r} under it; which is right?")
+            header[index] = f"t_{stated}"
+    return dataclasses.replace(table, header=header)
 
 
 def _is_header(table: Table) -> bool:

@@ -18,7 +18,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 # Titles and notes above a header are searched this far. A longer search slows the refusal of a wrong file.
 _HEADER_LINES, _HEADER_CHARACTERS = 100, 2**20
 _LONGEST_HEADER = 2**16  # The csv module refuses a field of twice this length.
-_DELIMITERS = "\t;,| "
+DELIMITERS = "\t;,| "
 _END = "\0"  # Appended as a last row. If it arrives inside another cell, a quote was never closed.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
 
@@ -72,7 +72,7 @@ class Table:
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Line numbers and cells, without empty rows, comments and repeats of the header."""
-        reader = _reader(io.StringIO(f"{self.body}\n{_END}"), self.delimiter)
+        reader = reader_of(io.StringIO(f"{self.body}\n{_END}"), self.delimiter)
         line = self.first_line - 1
         try:
             for row in reader:
@@ -98,8 +98,8 @@ def find_tables(text: str, is_first_row: Callable[[list[str]], bool]) -> Iterato
     start = 0
     for number, line in enumerate(text[:_HEADER_CHARACTERS].split("\n", _HEADER_LINES)[:_HEADER_LINES], 1):
         start += len(line) + 1
-        for delimiter in _DELIMITERS if len(line) < _LONGEST_HEADER else ():
-            cells = _trimmed(next(_reader(iter([line]), delimiter), []))
+        for delimiter in DELIMITERS if len(line) < _LONGEST_HEADER else ():
+            cells = cells_of(line, delimiter)
             if len(cells) > 1 and is_first_row(cells):
                 yield Table(cells, delimiter, text[start:], number + 1)
                 break
@@ -121,10 +121,19 @@ def read_columns(path: Path, names: Sequence[str]) -> tuple[Table, list[tuple[in
     return table, [(line, dict(zip(keys, cells, strict=True))) for line, cells in table.rows()]
 
 
-def _reader(lines: Iterator[str], delimiter: str) -> Any:
+def cells_of(line: str, delimiter: str, trim: bool = True) -> list[str]:
+    """With `trim`, without the empty cells with which a spreadsheet pads a short row."""
+    try:
+        row: list[str] = next(reader_of(iter([line]), delimiter), [])
+    except csv.Error:  # One field is too long, so this is not its delimiter.
+        return []
+    return _trimmed(row) if trim else row
+
+
+def reader_of(lines: Iterator[str], delimiter: str, strict: bool = False) -> Any:
     if delimiter == " ":
         lines = (line.strip() for line in lines)
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
 def _trimmed(row: list[str]) -> list[str]:

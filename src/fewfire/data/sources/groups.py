@@ -56,9 +56,17 @@ def identity(name: str) -> str:
     return re.sub(r"(?<![0-9])0+(?=[0-9])", "", " ".join(text_of(name).casefold().split()))
 
 
+def _stem(column: str) -> str:
+    return re.sub("(id|name|number|no)$", "", key_of(column))
+
+
+def is_person(column: str) -> bool:
+    return _stem(column) in _PEOPLE.split()
+
+
 def people_column(items: list[Item]) -> str:
     """The column that says who was recorded, unless it names one person only or is itself the label."""
-    columns = {re.sub("(id|name|number|no)$", "", key_of(column)): column for column in items[0].columns}
+    columns = {_stem(column): column for column in items[0].columns}
     for column in (columns[name] for name in _PEOPLE.split() if name in columns):
         pairs = {(item.label, item.columns.get(column)) for item in items}
         if len(pairs) > len({label for label, _ in pairs}):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fewfire.data._files import text_of
 from fewfire.data._settings import Settings
+from fewfire.data.formats.intervals import Intervals
 from fewfire.data.formats.recording import Recording
 
 SPLITS = ("train", "validation", "test")
@@ -22,6 +23,10 @@ class Item(NamedTuple):
     rank: int = 0  # Orders the classes, where a data set numbers them.
     columns: Mapping[str, str] = {}  # What else the data set says of it, such as the speaker.
     group: str = ""
+    listed: str = ""  # Such as "line 5 of labels.csv".
+    second: Path | None = None  # The file that holds its targets,
+    intervals: Intervals | None = None  # or the rows of a list that do.
+    rows: tuple[int, int] | None = None  # Its part of a table that holds several recordings.
 
 
 def lot(seed: int, name: str) -> bytes:

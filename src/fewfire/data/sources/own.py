@@ -19,10 +19,10 @@ _SPLIT_NAMES = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 # The earlier name wins where a table has several.
-_PATH = "path filepath relativepath file filename wav audio recording clip fname slicefilename"
-_LABEL = "label classname class category word keyword command intent target labels classid"
-_SPLIT = "split set subset partition"
-_MOST_WRAPPERS = 8  # Archives add folders that hold one folder. The limit ends a circle of links.
+PATH = "path filepath relativepath file filename wav audio recording clip fname slicefilename"
+LABEL = "label classname class category word keyword command intent target labels classid"
+SPLIT = "split set subset partition"
+MOST_WRAPPERS = 8  # Archives add folders that hold one folder. The limit ends a circle of links.
 _TABLES_TRIED = 20  # A class may be thousands of CSVs of events, too many to read in search of a listing.
 _ALL_SUFFIXES = frozenset({*audio.SUFFIXES, *event_files.SUFFIXES, *digits.IMAGE_SUFFIXES})
 
@@ -46,19 +46,19 @@ def own_items(path: Path, suffixes: Collection[str]) -> list[Item]:
 
 
 def _from_folder(root: Path, suffixes: Collection[str]) -> list[Item]:
-    for _ in range(_MOST_WRAPPERS):
+    for _ in range(MOST_WRAPPERS):
         below = folders(root)
         if tables := [path for path in files(root, (".csv", ".tsv")) if _is_listing(path)]:
             if len(below) > 1:
                 warnings.warn(f"{root}: the labels come from {tables[0].name}, not the folders", stacklevel=2)
             return _from_tables(tables)
-        if len(below) != 1 or _split_of(below[0].name) or _holds_class(below[0], suffixes):
+        if len(below) != 1 or split_of(below[0].name) or _holds_class(below[0], suffixes):
             break
         root = below[0]
     if not below:
         label = text_of(root.resolve().name)
         return [Item(text_of(path.name), label, "train", path) for path in _recordings(root, suffixes)]
-    named = {folder: _split_of(folder.name) for folder in below}
+    named = {folder: split_of(folder.name) for folder in below}
     if len(below) > 1 and all(named.values()) and not any(map(folders, below)):
         raise ValueError(
             f"{root} has the splits {', '.join(folder.name for folder in below)} but no labels; expected a "
@@ -72,7 +72,7 @@ def _from_folder(root: Path, suffixes: Collection[str]) -> list[Item]:
     for top, split in named.items():
         for folder in folders(top) if split else ():
             for path in walk(folder, above) if not folder.name.startswith("_") else ():
-                if _is_recording(path, suffixes):
+                if is_recording(path, suffixes):
                     name = text_of(path.relative_to(root).as_posix())
                     items.append(Item(name, text_of(folder.name), split, path))
                     used.add(path)
@@ -85,7 +85,7 @@ def _from_folder(root: Path, suffixes: Collection[str]) -> list[Item]:
     return items
 
 
-def _split_of(name: str) -> str:
+def split_of(name: str) -> str:
     return _SPLIT_NAMES.get(key_of(name).removesuffix("data").removesuffix("set"), "")
 
 
@@ -94,7 +94,7 @@ def _is_note(path: Path) -> bool:
     return path.suffix.lower() in ("", ".txt", ".md", ".pdf") and path.stem.lower().startswith(notes)
 
 
-def _is_recording(path: Path, suffixes: Collection[str]) -> bool:
+def is_recording(path: Path, suffixes: Collection[str]) -> bool:
     return path.suffix.lower() in suffixes and not _is_note(path)
 
 
@@ -107,11 +107,11 @@ def _holds_class(folder: Path, suffixes: Collection[str]) -> bool:
     return not listed and bool(_recordings(folder, suffixes)) and len(folders(folder)) < 2
 
 
-def _names_file(cell: str) -> bool:
+def names_file(cell: str) -> bool:
     return os.path.splitext(cell)[1].lower() in _ALL_SUFFIXES
 
 
-def _column(header: list[str], names: str) -> int | None:
+def column_of(header: list[str], names: str) -> int | None:
     keys = list(map(key_of, header))
     found = next((name for name in names.split() if name in keys), None)
     if found and keys.count(found) > 1:
@@ -120,7 +120,7 @@ def _column(header: list[str], names: str) -> int | None:
 
 
 def _find_header(text: str) -> Table | None:
-    return find_table(text, lambda cells: None not in (_column(cells, _PATH), _column(cells, _LABEL)))
+    return find_table(text, lambda cells: None not in (column_of(cells, PATH), column_of(cells, LABEL)))
 
 
 def _is_listing(path: Path) -> bool:
@@ -129,7 +129,7 @@ def _is_listing(path: Path) -> bool:
 
 
 def _from_tables(paths: list[Path]) -> list[Item]:
-    splits = [_split_of(path.stem.lower().removesuffix("labels").removesuffix("list")) for path in paths]
+    splits = [split_of(path.stem.lower().removesuffix("labels").removesuffix("list")) for path in paths]
     if len(paths) > 1 and not all(splits):
         raise ValueError(f"both {paths[0]} and {paths[1]} list recordings; name the one to use")
     items = []
@@ -149,7 +149,7 @@ def _from_table(path: Path, default_split: str) -> Iterator[tuple[int, Item]]:
         raise ValueError("is one recording; expected a folder for each class, or a CSV of paths and labels")
     text = read_text(path)
     table = _find_header(text) or _without_header(text)
-    file, label, split = (_column(table.header, names) for names in (_PATH, _LABEL, _SPLIT))
+    file, label, split = (column_of(table.header, names) for names in (PATH, LABEL, SPLIT))
     assert file is not None and label is not None
     finder = Finder(path.parent)
     for line, cells in table.rows():
@@ -159,7 +159,7 @@ def _from_table(path: Path, default_split: str) -> Iterator[tuple[int, Item]]:
             raise ValueError(
                 f"line {line}: the label {cells[label][:60]!r} holds a line break or control code"
             )
-        part = default_split if split is None else _split_of(cells[split])
+        part = default_split if split is None else split_of(cells[split])
         if not part:
             raise ValueError(f"line {line}: expected train, validation or test, got {cells[split or 0]!r}")
         found = finder.find(cells[file], line)
@@ -170,11 +170,11 @@ def _from_table(path: Path, default_split: str) -> Iterator[tuple[int, Item]]:
 
 def _without_header(text: str) -> Table:
     """Two columns need no names, since only one of them holds files."""
-    table = find_table(text, lambda cells: any(map(_names_file, cells)))
+    table = find_table(text, lambda cells: any(map(names_file, cells)))
     named = find_table(
-        text, lambda cells: _column(cells, _PATH) is not None and not any(map(_names_file, cells))
+        text, lambda cells: column_of(cells, PATH) is not None and not any(map(names_file, cells))
     )
-    if named or table is None or sorted(map(_names_file, table.header)) != [False, True]:
+    if named or table is None or sorted(map(names_file, table.header)) != [False, True]:
         raise ValueError('expected a row that names the columns "path" and "label", and perhaps "split"')
-    header = ["path", "label"] if _names_file(table.header[0]) else ["label", "path"]
+    header = ["path", "label"] if names_file(table.header[0]) else ["label", "path"]
     return Table(header, table.delimiter, text.split("\n", table.first_line - 2)[-1], table.first_line - 1)

@@ -56,7 +56,7 @@ def fit(
             watchers.check_tensorboard()
         origin = None if progress else Origin.of(recipe)
         if origin:
-            recipe = dataclasses.replace(recipe, data=origin.scaled_alike(recipe.data))
+            recipe = origin.scaled_alike(recipe)
         splits = _load(recipe, progress, log)
         recipe = _fitted(recipe, splits)
         check_fits(recipe)
@@ -129,16 +129,14 @@ def calibrate(model: nn.Sequential, recipe: Recipe, x: Events | Tensor, lengths:
 def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
     splits = data.load(recipe.data, recipe.path or None)
     where = recipe.path or recipe.data.source
-    if len(splits.classes) < 2 or len(splits.train) == 0:
-        raise ValueError(
-            f"expected training samples of two classes or more in {where}, "
-            f"got {len(splits.train)} of {list(splits.classes)}"
-        )
+    _check_trainable(recipe, splits, where)
     if progress and progress.fingerprint != fingerprint(splits):
         raise ValueError(f"cannot resume: the recordings in {where} are not those that the run began with")
     if log:
         sizes = (_size(getattr(splits, name), name) for name in ("train", "validation", "test"))
-        log(f"data: {recipe.data.source}, {len(splits.classes)} classes; {', '.join(sizes)}")
+        count = len(splits.classes or splits.settings.targets)
+        what = "classes" if splits.classes else "target" + "s" * (count != 1)
+        log(f"data: {recipe.data.source}, {count:,} {what}; {', '.join(sizes)}")
     if len(splits.validation) == 0:
         idle = ", and train.patience cannot stop it" * bool(recipe.train.patience)
         warnings.warn(f"there is no validation data, so the run keeps its last epoch{idle}", stacklevel=4)
@@ -149,6 +147,19 @@ def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
             stacklevel=4,
         )
     return splits
+
+
+def _check_trainable(recipe: Recipe, splits: Splits, where: str) -> None:
+    if recipe.task.reads != "numbers" and (len(splits.classes) < 2 or len(splits.train) == 0):
+        raise ValueError(
+            f"expected training samples of two classes or more in {where}, "
+            f"got {len(splits.train)} of {list(splits.classes)}"
+        )
+    if splits.settings.per_step and (longest := int(splits.train.lengths.max())) <= recipe.task.warmup_steps:
+        raise ValueError(
+            f"task.warmup_steps = {recipe.task.warmup_steps:,} leaves nothing of samples of {longest:,} "
+            "steps; lower it, or raise data.window_steps"
+        )
 
 
 def _fitted(recipe: Recipe, splits: Splits) -> Recipe:

@@ -71,11 +71,12 @@ def _on_data(recipe: Recipe) -> tuple[nn.Sequential, Events | Tensor]:
 
 def _on_noise(recipe: Recipe) -> tuple[nn.Sequential, Events | Tensor]:
     torch.manual_seed(recipe.train.seed)
-    classes = recipe.data.classes or tuple(map(str, range(_ASSUMED_CLASSES)))
-    model = build_model(recipe.replace({"data.classes": list(classes)})).to(device_of(recipe))
+    if recipe.task.reads != "numbers" and not recipe.data.classes:
+        recipe = recipe.replace({"data.classes": list(range(_ASSUMED_CLASSES))})
+    model = build_model(recipe).to(device_of(recipe))
     shape = (recipe.train.batch_size, recipe.data.inputs)
     sample: Events | Tensor
-    if recipe.data.is_audio and recipe.data.encoding == "dense":  # Features that change slowly.
+    if recipe.data.frame and recipe.data.encoding == "dense":  # Features that change slowly.
         sample = (0.1 * torch.randn(_SAMPLE_STEPS, *shape)).cumsum(0)
     else:
         sample = Events.cat(

@@ -12,8 +12,12 @@ from fewfire.training.recipes.recipe import Recipe
 from fewfire.training.runs import storage
 from fewfire.training.runs.run import read_model
 
-# What a run learnt of its inputs and of its targets. Weights only make sense on data that is scaled alike.
-_OF_INPUTS = {"deviation": ("mean", "deviation"), "sensor": ("sensor",)}
+# What a run learnt of its data, by the key that is empty until then.
+# Weights only make sense on data that is scaled alike.
+_OF_INPUTS = {"deviation": ("mean", "deviation"), "sensor": ("sensor",), "dt": ("dt",)}
+_OF_INPUTS |= {"signal_deviation": ("signals", "signal_mean", "signal_deviation")}
+_OF_TARGETS = ("target_mean", "target_deviation")
+_SCALES = ("steps", "mean", "deviation", "signal_mean", "signal_deviation", *_OF_TARGETS, "target_type")
 
 
 class Origin(NamedTuple):
@@ -33,24 +37,33 @@ class Origin(NamedTuple):
             raise FileNotFoundError(f"train.start_from: {error}") from None
         return Origin(folder, weights, values)
 
-    def scaled_alike(self, settings: data.Settings) -> data.Settings:
-        """`settings` with the scaling of the run's inputs, where they would otherwise fit their own."""
-        theirs, applying = self.values["data"], settings.to_dict()
-        unset = (names for key, names in _OF_INPUTS.items() if key in applying and not applying[key])
-        return dataclasses.replace(
-            settings, **{n: theirs[n] for names in unset for n in names if n in theirs}
-        )
+    def scaled_alike(self, recipe: Recipe) -> Recipe:
+        """With the scaling of the run's data, where the recipe would otherwise fit its own."""
+        theirs, ours = self.values["data"], recipe.data.to_dict()
+        names = [name for key, each in _OF_INPUTS.items() if key in ours and not ours[key] for name in each]
+        if (
+            not recipe.train.new_head
+            and not recipe.data.target_deviation
+            and ours.get("targets") == theirs.get("targets")
+        ):
+            names += _OF_TARGETS
+        taken = {
+            name: theirs[name] for name in names if name in theirs and not (name == "signals" and ours[name])
+        }
+        if len(ours.get("signals") or ()) not in (0, len(theirs.get("signals", ()))):
+            raise ValueError(f"cannot start from {self.folder}, whose signals are {theirs.get('signals')}")
+        return dataclasses.replace(recipe, data=dataclasses.replace(recipe.data, **taken))
 
     def load_into(self, model: nn.Sequential, recipe: Recipe) -> bool:
         """Copies the weights, and says whether the head's were among them."""
         ours, theirs = recipe.to_dict(), self.values
         for name, value in data.encoding_of(recipe.data).items():
-            if name not in ("steps", *data.FITTED) and theirs["data"].get(name, value) != value:
+            if name not in _SCALES and theirs["data"].get(name, value) != value:
                 raise ValueError(
                     f"cannot start from {self.folder}, whose inputs were encoded with data.{name} = "
                     f"{theirs['data'][name]!r}, not {value!r}"
                 )
-        alike = all(ours["data"].get(name) == theirs["data"].get(name) for name in ("classes", "targets"))
+        alike = all(ours["data"].get(name) == theirs["data"].get(name) for name in ("classes", *_OF_TARGETS))
         keeps_head = alike and not recipe.train.new_head
         wanted = {n: t for n, t in model.state_dict().items() if keeps_head or _layer(n) != len(model) - 1}
         head = max(map(_layer, self.weights))

@@ -30,7 +30,7 @@ RECIPES = tuple(sorted(file.stem for file in _FOLDER.glob("*.toml")))
 _KEYS = {
     "train": tuple(TrainSettings.__dataclass_fields__),
     "model": tuple(ModelSettings.__dataclass_fields__),
-    "data": ("path", *Settings.__dataclass_fields__),
+    "data": ("path", *(name for name in Settings.__dataclass_fields__ if name != "target_type")),
     "parallel": tuple(ParallelSettings.__dataclass_fields__),
     "task": task_settings.keys(),
 }
@@ -46,6 +46,10 @@ class Recipe:
     path: str = ""
     parallel: ParallelSettings = dataclasses.field(default_factory=ParallelSettings)
     task: Task = task_settings.DEFAULT
+
+    def __post_init__(self) -> None:
+        if self.data.target_type != self.task.reads:  # The task decides, so that a file says it only once.
+            object.__setattr__(self, "data", dataclasses.replace(self.data, target_type=self.task.reads))
 
     @staticmethod
     def read(source: PathLike, task: Task | None = None) -> Recipe:
@@ -87,7 +91,8 @@ class Recipe:
         train, parallel = TrainSettings(**sections["train"]), ParallelSettings(**sections["parallel"])
         task = task_settings.from_values(sections["task"], task)
         task_settings.check_keep(task, train.keep)
-        return Recipe(Settings.of(**data), ModelSettings.of(model), train, path, parallel, task)
+        settings = Settings.of(**data, target_type=task.reads)
+        return Recipe(settings, ModelSettings.of(model), train, path, parallel, task)
 
     def replace(self, changes: Mapping[str, Any]) -> Recipe:
         """A copy with changes such as `{"model.cell": "egru", "epochs": 5, "layers.0.conv.kernel": 5}`."""
@@ -126,12 +131,13 @@ class Recipe:
     def to_dict(self) -> dict[str, Any]:
         """Every setting that applies, such that `Recipe.from_dict(r.to_dict()) == r`."""
         data = {"source": self.data.source} | ({"path": self.path} if self.path else {})
+        data |= {name: value for name, value in self.data.to_dict().items() if name != "target_type"}
         sections = {
             name: _schema.values(each, *_cases(self.model)) for name, each in self._sections().items()
         }
         sections["model"] = self.model.to_dict()
         task = {} if self.task == task_settings.DEFAULT else {"task": task_settings.to_values(self.task)}
-        return {"version": VERSION, "data": data | self.data.to_dict(), **task, **sections}
+        return {"version": VERSION, "data": data, **task, **sections}
 
     def to_toml(self) -> str:
         """The text of a recipe file, with a comment on each setting."""
@@ -151,7 +157,8 @@ class Recipe:
 
 def saved_recipe(values: Mapping[str, Any], task: Task | None = None) -> Recipe:
     """The recipe in a run's files. One that has no `data.max_steps` was trained on whole recordings."""
-    return Recipe.from_dict({**values, "data": {"max_steps": MAX_STEPS, **values["data"]}}, task)
+    whole = {} if values["data"].get("source") == "series" else {"max_steps": MAX_STEPS}
+    return Recipe.from_dict({**values, "data": whole | values["data"]}, task)
 
 
 def locate(source: PathLike) -> Path:

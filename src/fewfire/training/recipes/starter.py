@@ -7,23 +7,34 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from fewfire import data
+from fewfire import data, tasks
+from fewfire.training.recipes import task_settings
+from fewfire.training.recipes.model_settings import ModelSettings
 from fewfire.training.recipes.recipe import RECIPES, PathLike, Recipe, with_full_keys
+from fewfire.training.recipes.settings import TrainSettings
 
 # A small data set needs about as many updates as a large one, so it gets small batches and more epochs.
 _BATCH_SIZE, _UPDATES, _EPOCHS = 16, 2000, (20, 200)
+# Overlapping windows are many, and each epoch already sees every step several times.
+_MANY_WINDOWS, _WINDOW_BATCH_SIZE, _LEAST_WINDOW_EPOCHS = 1000, 32, 5
+_UNBALANCED = 3  # Classes are weighted where the largest has this many times the samples of the smallest.
 
 
 def propose_recipe(path: PathLike, changes: Mapping[str, Any] | None = None) -> Recipe:
-    """Looks at a folder of classes or a CSV, and returns a recipe that suits it, with `changes`."""
+    """Looks at a folder, a list or a table, and returns a recipe that suits it, with `changes`."""
     named = with_full_keys(changes)
     given = {key.removeprefix("data."): named.pop(key) for key in list(named) if key.startswith("data.")}
     given.pop("path", None)
+    if "task.kind" in named:
+        given["target_type"] = task_settings.from_values({"kind": named["task.kind"]}).reads
     settings, where = data.propose(path, **given), {"data.path": os.fspath(path)}
     if settings.source in RECIPES:
+        given.pop("target_type", None)
         return Recipe.read(settings.source).replace(
             where | {f"data.{k}": v for k, v in given.items()} | named
         )
+    if not settings.is_clips:
+        return _for_task(settings, path).replace(where | named)
     like = Recipe.read("speech-commands" if settings.is_audio else "nmnist")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "exclude leaves out")  # The proposal has just said why.
@@ -31,3 +42,25 @@ def propose_recipe(path: PathLike, changes: Mapping[str, Any] | None = None) -> 
     epochs = min(max(_UPDATES // batches, _EPOCHS[0]), _EPOCHS[1])
     sized = {"train.batch_size": _BATCH_SIZE, "train.epochs": epochs, "train.keep": "loss"}
     return dataclasses.replace(like, data=settings).replace(where | sized | named)
+
+
+def _for_task(settings: data.Settings, path: PathLike) -> Recipe:
+    """A Delta GRU, which takes signals, audio and events alike, with about a minute's worth of updates."""
+    splits = data.load(settings, path)
+    task = next(kind() for kind in tasks.KINDS.values() if kind.reads == settings.target_type)
+    # The rest of what was fitted is left to the run, so that the recipe still suits data that has grown.
+    settings = dataclasses.replace(settings, split_in_time=splits.settings.split_in_time)
+    batch_size = _WINDOW_BATCH_SIZE if len(splits.train) >= _MANY_WINDOWS else _BATCH_SIZE
+    epochs = min(max(_UPDATES * batch_size // max(len(splits.train), 1), _LEAST_WINDOW_EPOCHS), _EPOCHS[1])
+    changes = {"model.cell": "delta-gru", "model.hidden": [64], "model.readout_beta": 0.0}
+    changes |= {"train.epochs": epochs, "train.batch_size": batch_size, "train.learning_rate": 0.01}
+    if settings.target_type == "numbers":  # A number is only as exact as the changes that are sent.
+        changes |= {"model.threshold": 0.02}
+    elif len(splits.train):
+        counts = splits.train.labels[splits.train.labels >= 0].bincount()
+        changes |= {"task.balance": True} if counts.max() > _UNBALANCED * counts.min() else {}
+    if settings.per_step and settings.window_steps:
+        changes |= {
+            "task.warmup_steps": min(settings.window_steps // 8, settings.window_steps - settings.stride)
+        }
+    return Recipe(settings, ModelSettings(), TrainSettings(), task=task).replace(changes)

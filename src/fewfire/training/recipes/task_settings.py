@@ -63,4 +63,5 @@ def carried_over(old: Task, new: Task) -> dict[str, Any]:
 
 
 def setup_of(data: Settings) -> tasks.Setup:
-    return tasks.Setup(data.classes)
+    names = data.targets if data.target_type == "numbers" else data.classes
+    return tasks.Setup(names, data.per_step, data.target_mean, data.target_deviation)

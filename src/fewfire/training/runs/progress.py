@@ -42,7 +42,7 @@ class Progress:
     def save(self, folder: Path) -> None:
         """One file holds it all, so that its parts cannot be from different epochs."""
         changed = {".".join(key.split(".")[:2]) for key in self.changes}  # The layers are saved as a whole.
-        changes = {key: value for key, value in _flat(self.recipe).items() if key in changed}
+        changes = {key: value for key, value in flat(self.recipe).items() if key in changed}
         info = {"recipe": self.recipe.to_dict(), "changes": changes}
         info |= {name: getattr(self, name) for name in ("fingerprint", "threads", "history", "best_epoch")}
         tensors = storage.pack(weights=self.weights, best=self.best, trainer=self.trainer)
@@ -57,7 +57,7 @@ class Progress:
     def resumed(self, recipe: Recipe, changes: Mapping[str, Any]) -> Progress:
         """This progress under `recipe` with `changes`, which must describe the same training."""
         changes = self.changes | dict(changes)
-        saved, wanted = _flat(self.recipe), _flat(recipe.replace(changes))
+        saved, wanted = flat(self.recipe), flat(recipe.replace(changes))
         for key, value in wanted.items():
             if key not in _MAY_CHANGE and value != saved.get(key) and (value or key not in _FITTED):
                 raise ValueError(
@@ -100,11 +100,17 @@ class Progress:
 
 def fingerprint(splits: Splits) -> str:
     """Of the names and labels of the samples that decide the weights."""
-    listed = [(part.names, part.labels.tolist()) for part in (splits.train, splits.validation)]
-    return hashlib.sha256(ascii(listed).encode()).hexdigest()
+    parts = (splits.train, splits.validation)
+    if not splits.settings.per_step:
+        return hashlib.sha256(ascii([(p.names, p.labels.tolist()) for p in parts]).encode()).hexdigest()
+    digest = hashlib.sha256(ascii([part.names for part in parts]).encode())
+    for part in parts:  # As text, the targets of every step would take many times their own memory.
+        digest.update(part.labels.nan_to_num(math.inf).numpy().data)
+    return digest.hexdigest()
 
 
-def _flat(recipe: Recipe) -> dict[str, Any]:
+def flat(recipe: Recipe) -> dict[str, Any]:
+    """Every setting by its full key."""
     values = recipe.to_dict() | {"parallel": dataclasses.asdict(recipe.parallel)}
     values["task"] = task_settings.to_values(recipe.task)
     sections = ("data", "task", "model", "train", "parallel")

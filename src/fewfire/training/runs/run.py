@@ -5,22 +5,22 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fewfire import data, nn
-from fewfire.data import Batch, Samples
+from fewfire.data import Samples
 from fewfire.tasks import Task
 from fewfire.training.recipes.models import build_model, device_of
 from fewfire.training.recipes.recipe import PathLike, Recipe, saved_recipe
 from fewfire.training.runs import folders, storage
-from fewfire.training.runs.evaluation import Evaluation, evaluate, outputs
+from fewfire.training.runs.evaluation import Evaluation, evaluate
 from fewfire.training.runs.memory import Memory
+from fewfire.training.runs.prediction import Prediction, predict
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +45,15 @@ class Run:
         """The content of `metrics.json`, which a finished run has."""
         return json.loads((self.folder / folders.METRICS).read_text(encoding="utf-8"))
 
-    def samples(self, split: str = "test", path: PathLike | None = None) -> Samples:
-        """The "train", "validation" or "test" split of the run's data, or of that at `path`, or "all"."""
-        if split == "all" and path and self.recipe.data.source in ("audio", "events"):
-            return self._examples(path)
+    def samples(self, split: str = "test", path: PathLike | None = None, *, whole: bool = False) -> Samples:
+        """The "train", "validation" or "test" split of the run's data, or of that at `path`, or "all".
+
+        With `whole`, recordings are not cut into windows, so that the state is carried through each.
+        """
         settings, memory = self.recipe.data, Memory.load(self.folder, self.recipe.data)
+        settings = dataclasses.replace(settings, window_steps=0, stride=0) if whole else settings
+        if split == "all" and path and settings.source in data.OWN_SOURCES:
+            return self._examples(path, settings)
         if memory:
             settings = dataclasses.replace(settings, classes=memory.first_classes)
         wanted = ("train", "validation", "test") if split == "all" else (split,)
@@ -59,9 +63,9 @@ class Run:
             parts.append(memory.test if "test" in wanted else memory.test.subset(()))
         return data.concat(parts) if len(parts) > 1 else parts[0]
 
-    def _examples(self, path: PathLike) -> Samples:
+    def _examples(self, path: PathLike, settings: data.Settings) -> Samples:
         """New recordings need not cover every class."""
-        examples = data.load_examples(path, self.recipe.data)
+        examples = data.load_examples(path, settings)
         if unknown := [name for name in examples.classes if name not in self.classes]:
             raise ValueError(f"{path} has the class {unknown[0]!r}, which the run does not know")
         return data.concat([dataclasses.replace(examples.subset(()), classes=self.classes), examples])
@@ -73,21 +77,30 @@ class Run:
             raise ValueError(f"expected samples of the classes {self.classes}, got {samples.classes}")
         return evaluate(self.model, self.recipe, samples)
 
-    def predict(self, files: Iterable[PathLike]) -> Tensor:
-        """`[files, classes]` probabilities. Each file is encoded as the training data was."""
-        files = [files] if isinstance(files, str | os.PathLike) else files
-        read: list[PathLike] = []
+    def predict(self, files: Iterable[PathLike]) -> Any:
+        """`[files, columns]`: the probability of each class, or each number in its own units.
 
-        def batches() -> Iterator[Batch]:
-            for file in files:
-                read.append(file)
-                yield data.collate([(data.encode(file, self.recipe.data), 0)])
+        Each file is encoded as the training data was, and one of several windows gets their mean. A task with
+        a target for each step gives a list instead, with a `[steps, columns]` tensor for each file.
+        """
+        found = [
+            self.prediction(file).values
+            for file in ([files] if isinstance(files, str | os.PathLike) else files)
+        ]
+        if self.task.setup.per_step:
+            return found
+        return (
+            torch.stack([each.mean(0) for each in found])
+            if found
+            else torch.empty(0, len(self.task.setup.names))
+        )
 
+    def prediction(self, file: PathLike) -> Prediction:
+        """What the model makes of one file, with a row for each step, or for each window."""
         try:
-            scores = outputs(self.model, self.recipe, batches())
+            return predict(self.model, self.recipe, file)
         except MemoryError as error:
-            raise MemoryError(f"out of memory on {read[-1] if read else 'no file'}; cut it up") from error
-        return self.task.decode(torch.cat(scores)) if scores else torch.empty(0, len(self.classes))
+            raise MemoryError(f"out of memory on {file}; cut it up") from error
 
 
 def load_run(

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from fewfire.training import train
+from tests.training import signals, toy
+
+
+def test_a_run_starts_from_anothers_weights_and_keeps_its_head(trained, folder, tmp_path):
+    run = train(toy.recipe(folder, start_from=trained.folder, epochs=1, learning_rate=0), tmp_path)
+    torch.testing.assert_close(run.model.state_dict(), trained.model.state_dict(), rtol=0, atol=0)
+
+
+def test_other_classes_get_a_new_head_on_frozen_layers(trained, tmp_path):
+    data = toy.write(tmp_path / "data", toy.CLASSES[1:3])
+    recipe = toy.recipe(data, start_from=trained.folder, freeze=[0], epochs=1)
+    train(recipe, tmp_path / "run")
+    run = train(recipe, tmp_path / "run", changes={"epochs": 4}, resume=True)
+    assert torch.equal(run.model[0].input_weight, trained.model[0].input_weight)
+    assert run.model[1].out_features == 2 and run.metrics["test_accuracy"] == 1
+
+
+def test_the_inputs_are_scaled_as_the_first_run_scaled_them(tmp_path):
+    first = train(signals.recipe(signals.write(tmp_path / "a")), tmp_path / "first")
+    other = signals.write(tmp_path / "b", steps=(9,) * 6)
+    second = train(
+        signals.recipe(other, "label-steps", start_from=first.folder, freeze=0), tmp_path / "second"
+    )
+    assert second.recipe.data.signal_mean == first.recipe.data.signal_mean
+    torch.testing.assert_close(second.model[0].state_dict(), first.model[0].state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"hidden": [8]},
+            r"0.input_weight is \[20, 16\], and this model's is \[20, 8\]; it has model.hidden",
+        ),
+        ({"dt": 0.002}, "encoded with data.dt = 0.001, not 0.002"),
+        ({"freeze": [2]}, r"names layer 2, and the model has layer 0 \(LIF\), layer 1 \(Readout\)"),
+        ({"freeze": [0, 1]}, "leaves nothing to train"),
+        ({"start_from": "nowhere"}, "train.start_from: found no trained run"),
+    ],
+)
+def test_a_start_that_cannot_be_is_named_and_leaves_no_run(changes, message, trained, folder, tmp_path):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        train(toy.recipe(folder, **{"start_from": trained.folder} | changes), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
