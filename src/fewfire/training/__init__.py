@@ -15,6 +15,8 @@ from fewfire.training.recipes.wiring import outline as outline
 from fewfire.training.recipes.wiring import widest as widest
 from fewfire.training.runs.evaluation import Evaluation
 from fewfire.training.runs.run import Run, load_run
+from fewfire.training.sweeps.summary import Sweep
+from fewfire.training.sweeps.sweep import sweep
 
 __all__ = [
     "RECIPES",
@@ -22,10 +24,12 @@ __all__ = [
     "ICaRL",
     "Recipe",
     "Run",
+    "Sweep",
     "build_model",
     "load_run",
     "plots",
     "propose_recipe",
+    "sweep",
     "teach",
     "train",
 ]

@@ -1,0 +1,1 @@
+"""Many ordinary runs of one recipe, side by side, and what they show together."""
