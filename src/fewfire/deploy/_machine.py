@@ -1,6 +1,6 @@
 """Carries out a plan in machine code, on arrays that it owns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,11 +48,22 @@ class Machine:
             self._add(operation)
         self.run = self._routine.linked()
 
+    def outputs(self, frames: Iterable[np.ndarray]) -> np.ndarray:
+        """Takes a step for each frame."""
+
+        def steps() -> Iterator[np.ndarray]:
+            for frame in frames:
+                self.input[...] = frame
+                self.run()
+                yield self.output
+
+        return np.fromiter(steps(), np.dtype((np.float32, self.output.shape)))
+
     def reset(self) -> None:
         for array in self.state:
             array.fill(0)
 
-    def restore(self, state: Sequence[np.ndarray]) -> None:
+    def restore(self, state: Sequence[Any]) -> None:
         for array, values in zip(self.state, state, strict=True):
             array[:] = values
 

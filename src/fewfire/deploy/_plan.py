@@ -65,6 +65,11 @@ class Synaptic:
     target: Buffer
     weights: Rows
 
+    @property
+    def most_work(self) -> int:
+        """The multiply-adds of a step in which no source is zero."""
+        return self.weights.values.size
+
     def rounded(self) -> Self:
         return replace(self, weights=self.weights.rounded())
 
@@ -103,6 +108,11 @@ class Convolve(Synaptic):
     """An input channel's row is `[kernel height, kernel width, output channels of its group]`."""
 
     window: Window
+
+    @property
+    def most_work(self) -> int:
+        """With the taps that fall on padding, as a dense convolution is counted."""
+        return self.weights.values.size * self.target.size // self.window.out_channels
 
 
 @dataclass(frozen=True)
@@ -169,6 +179,10 @@ class Plan:
     def buffers(self, *kinds: str) -> list[Buffer]:
         used = dict.fromkeys(buffer for each in self.operations for buffer in buffers_of(each))
         return [buffer for buffer in used if buffer.kind in kinds]
+
+    @property
+    def synaptic(self) -> list[Synaptic]:
+        return [each for each in self.operations if isinstance(each, Synaptic)]
 
     def with_bits(self, bits: int) -> "Plan":
         if bits not in (8, 32):

@@ -6,26 +6,31 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from fewfire.deploy._lower import lower
+from fewfire import data
 from fewfire.deploy._machine import Machine
+from fewfire.deploy._runs import RunLike, deployable
 
 
 class Stream:
     """A frozen copy of a model that keeps its own state, and takes one step at a time without torch.
 
     Its output at a step is what the model, in evaluation mode, would return if the sequence ended there.
-    `copy.deepcopy` gives an independent stream at the same point.
+    `inputs` and `outputs` are the widths of a step. `copy.deepcopy` gives a stream at the same point.
 
     Args:
-        model: of fewfire's layers. What cannot be stepped exactly raises a `ValueError` that names the layer.
+        model: a model of fewfire's layers, or a run. What cannot be stepped exactly raises a `ValueError`
+            that names the layer.
+        time_unit: "s", "ms", "us" or "ns", for the events that `feed` gets, if not that of the run's data.
 
     Example:
         stream = ff.deploy.Stream(model)
         scores = stream.step(np.zeros(stream.inputs, np.float32))
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._machine = Machine(lower(model))
+    def __init__(self, model: torch.nn.Module | RunLike, *, time_unit: str = "") -> None:
+        self._source, self._time_unit = deployable(model), time_unit
+        self._machine = Machine(self._source.plan)
+        self._encoder: data.Live | None = None  # Made on demand, since `step` works where `feed` cannot.
         self.inputs, self.outputs = len(self._machine.input), len(self._machine.output)
         self._shape = (self.inputs,)
 
@@ -36,9 +41,37 @@ class Stream:
         machine.run()
         return machine.output.copy()
 
+    def feed(self, chunk: Any, *, until: float | None = None) -> np.ndarray:
+        """Encodes raw input as the run did, and returns the `[steps, outputs]` of the steps it completes.
+
+        A run that predicts numbers gives them in their own units.
+
+        Args:
+            chunk: of any length. Audio is mono samples at the run's rate, as floats from -1 to 1 or as int16.
+                Events are a structured array or a dict with the fields t, x and perhaps y and p. A series is
+                `[rows, signals]` in the data's own units.
+            until: for events, says that none before this time is still to come. Otherwise a step is complete
+                only when an event of a later step arrives.
+
+        Example:
+            for scores in ff.deploy.Stream(run).feed(samples):
+                print(run.classes[scores.argmax()])
+        """
+        if self._source.settings is None:
+            raise ValueError("only a stream made from a run takes raw input; call step, or use Stream(run)")
+        encoder = self._encoder = self._encoder or data.live(self._source.settings, self._time_unit)
+        if isinstance(encoder, data.LiveEvents):
+            frames = encoder.push(chunk, until)
+        elif until is None:
+            frames = encoder.push(chunk)
+        else:
+            raise ValueError("until is for events, and this run takes samples at a fixed rate")
+        return self._source.in_units(self._machine.outputs(frames))
+
     def reset(self) -> None:
         """Forgets everything, as before the first step."""
         self._machine.reset()
+        self._encoder = None
 
     def _flat(self, frame: Any) -> np.ndarray:
         array, shape = np.asarray(frame), self._machine.plan.in_shape

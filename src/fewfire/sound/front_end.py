@@ -64,11 +64,7 @@ class Analysis:
         of, levels = self.front_end, self.levels(samples)
         if not of.spike:
             return (levels - of.mean) / of.deviation
-        sent = np.empty((len(levels), 2, of.bands), np.float32)
-        for step, z in zip(sent, (levels - of.floor) / (of.deviation * of.spike), strict=True):
-            step[:] = np.maximum([np.floor(z) - self._held, self._held - np.ceil(z)], 0)
-            self._held += step[0] - step[1]
-        return sent.reshape(len(levels), of.inputs)
+        return follow((levels - of.floor) / (of.deviation * of.spike), self._held)
 
     def levels(self, samples: np.ndarray) -> np.ndarray:
         """As `push`, but gives the `[steps, bands]` levels in dB."""
@@ -84,6 +80,15 @@ class Analysis:
             spectrum = np.fft.rfft(frames[start : start + _BLOCK] * window, size)
             power[start : start + _BLOCK] = (spectrum.real**2 + spectrum.imag**2) @ filters
         return 10 * np.log10(power + np.float32(10 ** (of.floor / 10)))
+
+
+def follow(z: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """Moves the whole numbers `held` after each row of z, and gives its rises and then its falls."""
+    sent = np.empty((len(z), 2, len(held)), np.float32)
+    for step, row in zip(sent, z, strict=True):
+        step[:] = np.maximum([np.floor(row) - held, held - np.ceil(row)], 0)
+        held += step[0] - step[1]
+    return sent.reshape(len(z), 2 * len(held))
 
 
 @functools.lru_cache(maxsize=8)

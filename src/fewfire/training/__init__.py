@@ -14,6 +14,8 @@ from fewfire.training.recipes.toml import assignment as assignment
 from fewfire.training.recipes.wiring import outline as outline
 from fewfire.training.recipes.wiring import widest as widest
 from fewfire.training.runs.evaluation import Evaluation
+from fewfire.training.runs.exporting import check_export as check_export
+from fewfire.training.runs.exporting import export_nir as export_nir
 from fewfire.training.runs.run import Run, load_run
 from fewfire.training.sweeps.summary import Sweep
 from fewfire.training.sweeps.sweep import sweep

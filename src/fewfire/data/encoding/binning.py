@@ -18,7 +18,7 @@ def bin_recording(
 ) -> tuple[Sparse, int]:
     """Counts events into steps, with `dt` and `t0` in the recording's unit. Also gives the number cropped."""
     t = recording.t
-    units, size = _units(recording, sensor, resize)
+    units, size = units_of(recording, sensor, resize)
     if t0 is None:
         t0 = t.min().item() if len(t) else 0
     if not steps and len(t) and (implied := (t.max().item() - t0) / dt) >= MAX_STEPS:
@@ -41,17 +41,20 @@ def encode_recording(recording: Recording, settings: Settings) -> tuple[Sparse, 
     unit = recording.unit or settings.time_unit
     if not unit:
         raise ValueError(missing_unit(recording))
-    dt = settings.dt * TICKS_PER_SECOND[unit]
-    if abs(dt - round(dt)) < 1e-12 * dt:  # 0.0041 * 10**6 is not quite 4100.
-        dt = round(dt)
+    dt = ticks_in_step(settings.dt, unit)
     t0 = 0 if settings.origin == "zero" else None
     return bin_recording(recording, settings.sensor, dt, t0, settings.steps, settings.resize)
+
+
+def ticks_in_step(seconds: float, unit: str) -> float:
+    dt = seconds * TICKS_PER_SECOND[unit]
+    return round(dt) if abs(dt - round(dt)) < 1e-12 * dt else dt  # 0.0041 * 10**6 is not quite 4100.
 
 
 def _cut_into_frames(recording: Recording, settings: Settings) -> Sparse:
     """Every event is kept, and the first and the last bound the frames, so `origin` plays no part."""
     t, frames = recording.t, settings.frames
-    units, size = _units(recording, settings.sensor, settings.resize)
+    units, size = units_of(recording, settings.sensor, settings.resize)
     bins = np.zeros(len(t), np.int64)
     if len(t) and settings.frames_by == "count":
         bins[np.argsort(t, kind="stable")] = np.arange(len(t)) * frames // len(t)
@@ -73,7 +76,7 @@ def _encode_frames(recording: Recording, settings: Settings) -> tuple[Sparse, in
     if settings.frames:  # The file's own frames are shared out evenly, and added up.
         t = t.astype(np.int64) * steps // max(recording.frames, 1)
     kept = t < steps
-    units, size = _units(recording, settings.sensor, settings.resize)
+    units, size = units_of(recording, settings.sensor, settings.resize)
     if (*recording.sensor, 1)[:2] != (*settings.sensor, 1)[:2]:
         raise ValueError(
             f"its frames are for the sensor {list(recording.sensor)}, but sensor = {list(settings.sensor)}; "
@@ -87,7 +90,9 @@ def _encode_frames(recording: Recording, settings: Settings) -> tuple[Sparse, in
     return Sparse(offsets, (places % size).astype(np.int32), values), len(kept) - int(kept.sum())
 
 
-def _units(recording: Recording, sensor: tuple[int, ...], resize: tuple[int, ...]) -> tuple[np.ndarray, int]:
+def units_of(
+    recording: Recording, sensor: tuple[int, ...], resize: tuple[int, ...]
+) -> tuple[np.ndarray, int]:
     """unit = (polarity * height + y) * width + x, the order of a flattened [P, H, W] frame."""
     extents = (*sensor, 1, 1)[:3]
     units, size = np.zeros(len(recording.t), np.int64), 1

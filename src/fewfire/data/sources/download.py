@@ -23,7 +23,7 @@ _TONIC = {
 def locate(source: str, path: str | os.PathLike[str] | None) -> Path:
     """The folder that holds the data set: at or below `path`, or else in the user's data folder."""
     layout = LAYOUTS[source]
-    folder = platformdirs.user_data_path("fewfire") / source if path is None else Path(path).expanduser()
+    folder = _home(source, path)
     if folder.is_file():  # One of the data set's files.
         folder = folder.parent
     if root := find_root(folder, source, layout.is_root):
@@ -40,6 +40,21 @@ def locate(source: str, path: str | os.PathLike[str] | None) -> Path:
             return target / _TONIC[source][0]
     where = folder if folder.exists() else f"{folder}, which does not exist"
     raise FileNotFoundError(f"found no {source} data in {where}; {advice}")
+
+
+def is_at_hand(source: str, path: str | os.PathLike[str] | None) -> bool:
+    """Whether there is something to load where the data should be, so that nothing would be fetched."""
+    folder = _home(source, path)
+    if source in _TONIC:
+        return (
+            find_root(folder.parent if folder.is_file() else folder, source, LAYOUTS[source].is_root)
+            is not None
+        )
+    return source == "digits" or folder.exists()
+
+
+def _home(source: str, path: str | os.PathLike[str] | None) -> Path:
+    return platformdirs.user_data_path("fewfire") / source if path is None else Path(path).expanduser()
 
 
 def _is_used(folder: Path) -> bool:

@@ -1,0 +1,1 @@
+"""Writes a plan, and a run's front end and detector, as C99. The fixed parts are in `templates`."""
