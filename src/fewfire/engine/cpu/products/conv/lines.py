@@ -1,8 +1,9 @@
 """Regroups the entries of each row by the line of the map that they lie on, and back.
 
 `Events` list a map channel by channel, and a band of the output needs a few lines of all channels. The
-entries of one channel and line are a run in both orders, so whole runs are moved, a vector at a time. Every
-index is checked on the way, and the products then trust them.
+entries of one channel and line are a run in both orders, so whole runs are moved, a vector at a time. Among
+the non-zeros alone a run has an entry or two, and a counting sort of single entries is faster. Every index is
+checked on the way, and the products then trust them.
 """
 
 import functools
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fewfire.engine.cpu.compiler.language import Floats, Ints, Longs, count_bits
+from fewfire.engine.cpu.compiler.language import Floats, Ints, Longs, cast, count_bits
 from fewfire.engine.cpu.compiler.vectors import filled, lanes, load, selected, store
 from fewfire.engine.cpu.runtime import pool, threads
 from fewfire.engine.cpu.runtime.jobs import Span, Turn, clear, even_share, length_of
@@ -22,6 +23,7 @@ from fewfire.events import Events, lists
 
 _RUN_COST = 300  # In multiply-adds.
 _PARTS_A_WORKER = 4
+_SORTED_AT_ONCE = 1024  # Entries, whose non-zeros are first gathered so that the sort has no branch to guess.
 
 
 class Lines(NamedTuple):
@@ -34,6 +36,18 @@ class Lines(NamedTuple):
     shift: int
 
 
+class Divisor(NamedTuple):
+    """Divides any number below 2**31 as `number * factor >> shift`."""
+
+    factor: int
+    shift: int
+
+    @classmethod
+    def of(cls, divisor: int) -> "Divisor":
+        shift = 31 + (divisor - 1).bit_length()
+        return cls(-(-(1 << shift) // divisor), shift)
+
+
 class Regroup(NamedTuple):
     offsets: Longs
     indices: Ints
@@ -42,9 +56,10 @@ class Regroup(NamedTuple):
     channels: int
     width: int
     lines: Lines
-    only_nonzeros: int
-    runs: Ints  # For each worker, where the run of each channel and line begins within a row.
-    runs_stride: int
+    by_area: Divisor
+    by_width: Divisor
+    scratch: Ints  # For each worker.
+    scratch_stride: int
     damaged: Longs
 
 
@@ -66,16 +81,21 @@ def symbolic(name: Name, shape: tuple[int, ...]) -> Lines:
     return Lines(bounds, keys, values, shape[1], (shape[2] - 1).bit_length())
 
 
-def _find_runs(job: Regroup, turn: Turn, row: int, runs: Ints) -> int:
-    """Returns whether the row is sound. Indices that do not rise leave some entry outside every run."""
+def _has_sound_offsets(job: Regroup, turn: Turn, row: int) -> bool:
     rows, begin, end = turn.span.steps * turn.span.batch, job.offsets[row], job.offsets[row + 1]
     is_whole = job.offsets[0] == 0 and job.offsets[rows] == job.entries
+    fits = end - begin <= job.channels * job.lines.height * job.width
+    return is_whole and 0 <= begin <= end <= job.entries and fits
+
+
+def _find_runs(job: Regroup, turn: Turn, row: int, runs: Ints) -> int:
+    """Notes where the run of each channel and line begins within a row, and returns whether the row is sound.
+
+    Indices that do not rise leave some entry outside every run.
+    """
+    begin, end = job.offsets[row], job.offsets[row + 1]
     at, strays = begin, 1
-    if (
-        is_whole
-        and 0 <= begin <= end <= job.entries
-        and end - begin <= job.channels * job.lines.height * job.width
-    ):
+    if _has_sound_offsets(job, turn, row):
         strays = 0
         for run in range(job.channels * job.lines.height):
             runs[run] = at - begin
@@ -95,7 +115,7 @@ def _find_runs(job: Regroup, turn: Turn, row: int, runs: Ints) -> int:
 
 
 def _regroup(job: Regroup, turn: Turn, inwards: bool) -> None:
-    lines, runs, batch = job.lines, job.runs + turn.worker * job.runs_stride, turn.span.batch
+    lines, runs, batch = job.lines, job.scratch + turn.worker * job.scratch_stride, turn.span.batch
     first, last = even_share(turn.span.steps * batch, turn.part, turn.parts)
     for row in range(first, last):
         if _find_runs(job, turn, row, runs):
@@ -109,24 +129,19 @@ def _regroup(job: Regroup, turn: Turn, inwards: bool) -> None:
                     run = channel * lines.height + y
                     end, to_key = begin + runs[run + 1], (channel << lines.shift) - run * job.width
                     for k in range(begin + runs[run], end, lanes()):
-                        at += _move(job, k, at, min(end - k, lanes()), to_key, inwards)
+                        _move(job, k, at, min(end - k, lanes()), to_key, inwards)
+                        at += min(end - k, lanes())
             bounds[lines.height] = at
 
 
-def _move(job: Regroup, k: int, at: int, count: int, to_key: int, inwards: bool) -> int:
-    """Returns how many entries of the lines that took."""
+def _move(job: Regroup, k: int, at: int, count: int, to_key: int, inwards: bool) -> None:
     lines = job.lines
     if inwards:
-        keys = load(job.indices + k, lanes(), count) + to_key
         values = load(job.values + k, lanes(), count) if job.values else filled(lanes(), 0)
-        if job.only_nonzeros:
-            keys, count = selected(keys, values != 0), count_bits(values != 0)
-            values = selected(values, values != 0)
-        store(lines.keys + at, keys, count)
+        store(lines.keys + at, load(job.indices + k, lanes(), count) + to_key, count)
         store(lines.values + at, values, count)
     else:
         store(job.values + k, load(lines.values + at, lanes(), count), count)
-    return count
 
 
 def to_lines(job: Regroup, turn: Turn) -> None:
@@ -135,6 +150,56 @@ def to_lines(job: Regroup, turn: Turn) -> None:
 
 def from_lines(job: Regroup, turn: Turn) -> None:
     _regroup(job, turn, False)
+
+
+def nonzeros_to_lines(job: Regroup, turn: Turn) -> None:
+    lines, gathered, batch = job.lines, job.scratch + turn.worker * job.scratch_stride, turn.span.batch
+    first, last = even_share(turn.span.steps * batch, turn.part, turn.parts)
+    for row in range(first, last):
+        bounds, is_live = lines.bounds + row * (lines.height + 1), row // batch < length_of(turn, row % batch)
+        for y in range(lines.height + 1):
+            bounds[y] = 0
+        if not (_has_sound_offsets(job, turn, row) and _rises_within_range(job, row)):
+            job.damaged[0] = 1
+        elif is_live:
+            # A line's count, and then its start, lies one place on. Filling moves the start to the line's end.
+            _sort_row(job, row, bounds + 1, gathered, False)
+            bounds[0] = at = job.offsets[row]
+            for y in range(1, lines.height + 1):
+                bounds[y], at = at, at + bounds[y]
+            _sort_row(job, row, bounds + 1, gathered, True)
+
+
+def _rises_within_range(job: Regroup, row: int) -> bool:
+    begin, end, falls = job.offsets[row], job.offsets[row + 1], 0
+    for k in range(begin, end - 1, lanes()):
+        count = min(end - 1 - k, lanes())
+        rises = load(job.indices + k, lanes(), count) < load(job.indices + (k + 1), lanes(), count)
+        falls |= rises ^ (1 << count) - 1
+    if begin < end:
+        falls |= not 0 <= job.indices[end - 1] < job.channels * job.lines.height * job.width
+    return not falls
+
+
+def _sort_row(job: Regroup, row: int, places: Longs, units: Ints, fills: bool) -> None:
+    lines, end, values = job.lines, job.offsets[row + 1], cast(units + (_SORTED_AT_ONCE + 16), Floats)
+    for begin in range(job.offsets[row], end, _SORTED_AT_ONCE):
+        count = 0
+        for k in range(begin, min(begin + _SORTED_AT_ONCE, end), lanes()):
+            given = load(job.values + k, lanes(), min(end - k, lanes()))
+            store(units + count, selected(load(job.indices + k, lanes(), min(end - k, lanes())), given != 0))
+            if fills:
+                store(values + count, selected(given, given != 0))
+            count += count_bits(given != 0)
+        for entry in range(count):
+            channel = units[entry] * job.by_area.factor >> job.by_area.shift
+            position = units[entry] - channel * (lines.height * job.width)
+            y = position * job.by_width.factor >> job.by_width.shift
+            place = places[y]
+            places[y] = place + 1
+            if fills:
+                lines.keys[place] = channel << lines.shift | position - y * job.width
+                lines.values[place] = values[entry]
 
 
 def lines_of(
@@ -148,13 +213,14 @@ def lines_of(
     entries, rows = len(lists(x).indices), x.shape[0] * x.shape[1]
     bounds = pool.empty((rows, shape[1] + 1), torch.int64)
     found = Regrouped(bounds, pool.empty((entries,), torch.int32), pool.empty((entries,), torch.float32))
-    return found if _run(to_lines, x, shape, lengths, values, found, only_nonzeros) else None
+    kernel = nonzeros_to_lines if only_nonzeros else to_lines
+    return found if _run(kernel, x, shape, lengths, values, found) else None
 
 
 def in_order_of_events(x: Events, shape: tuple[int, ...], lengths: Tensor | None, lines: Regrouped) -> Tensor:
     """The values of lines that `lines_of` made from all the entries of x."""
     values = pool.empty((len(lines.values),), torch.float32)
-    _run(from_lines, x, shape, lengths, values, lines, False)
+    _run(from_lines, x, shape, lengths, values, lines)
     return values
 
 
@@ -165,14 +231,13 @@ def _run(
     lengths: Tensor | None,
     values: Tensor | None,
     lines: Regrouped,
-    only_nonzeros: bool,
 ) -> bool:
     (offsets, indices, _), entries = lists(x), len(lines.values)
     tensors: dict[Name, Tensor] = {} if lengths is None else {"lengths": lengths}
     tensors["offsets"] = offsets
     memory, launch = _layout(kernel, *x.shape[:2], shape, tuple(tensors), torch.get_num_threads())
     with Workspace(memory, tensors) as space:
-        space.numbers |= {"entries": entries, "values": 0, "only nonzeros": only_nonzeros}
+        space.numbers |= {"entries": entries, "values": 0}
         space.bind("indices", indices, (entries,), torch.int32)
         if values is not None:
             space.bind("values", values, (entries,))
@@ -186,7 +251,8 @@ def _layout(
     kernel: object, steps: int, batch: int, shape: tuple[int, ...], present: tuple[Name, ...], _: int
 ) -> tuple[Memory, Launch]:
     memory, (channels, height, width), rows = Memory(present), shape, steps * batch
-    workers, stride = threads.workers(_RUN_COST * rows * channels * height, rows), channels * height + 16
+    workers = threads.workers(_RUN_COST * rows * channels * height, rows)
+    stride = max(channels * height, 2 * _SORTED_AT_ONCE + 16) + 16
     given = memory.operand("offsets", (rows + 1,), torch.int64), Symbol("indices"), Symbol("values")
     job = Regroup(
         *given,
@@ -194,7 +260,8 @@ def _layout(
         channels,
         width,
         symbolic("lines", shape),
-        number("only nonzeros"),
+        Divisor.of(height * width),
+        Divisor.of(width),
         memory.scratch(workers * stride),
         stride,
         memory.report("damaged"),
