@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -298,18 +298,33 @@ def _moved(events: Events, values: Tensor, non_blocking: bool = False) -> Events
     return from_lists(offsets, indices, values, events.shape)
 
 
+# The offsets and indices of a sum, and the place in it of each entry of its parts.
+Union = tuple[Tensor, Tensor, Tensor]
+# The engine lies above this module, and enters here, by type of device, how it merges two long lists.
+UNIONS: dict[str, Callable[[Events, Events], Union]] = {}
+_LONG_LIST = 4096  # Entries. Sorting fewer takes no longer than calling a kernel.
+
+
 def _merged(parts: Sequence[Events], first_units: Sequence[int], shape: Sequence[int]) -> Events:
     """The sum of the parts, each moved up by so many units. It lists what any of them lists."""
+    values = torch.cat([part._lists.values for part in parts])
+    is_long_sum = [part.shape for part in parts] == [tuple(shape)] * 2 and len(values) >= _LONG_LIST
+    if is_long_sum and values.device.type in UNIONS and not under_func_transform():
+        offsets, indices, places = UNIONS[values.device.type](*parts)
+    else:
+        offsets, indices, places = _sorted_union(parts, first_units, shape)
+    return from_lists(offsets, indices, values.new_zeros(len(indices)).index_add(0, places, values), shape)
+
+
+def _sorted_union(parts: Sequence[Events], first_units: Sequence[int], shape: Sequence[int]) -> Union:
     units = max(shape[2], 1)
     places = [
         part._lists.rows() * units + part._lists.indices + first
         for part, first in zip(parts, first_units, strict=True)
     ]
     listed, entries = torch.cat(places).unique(return_inverse=True)
-    values = torch.cat([part._lists.values for part in parts])
     counts = torch.bincount(listed // units, minlength=shape[0] * shape[1])
-    summed = values.new_zeros(len(listed)).index_add(0, entries, values)
-    return from_lists(offsets_of(counts), (listed % units).int(), summed, shape)
+    return offsets_of(counts), (listed % units).int(), entries
 
 
 def _add(input: Any, other: Any, *, alpha: Any = 1, sign: int = 1, **rest: Any) -> Any:

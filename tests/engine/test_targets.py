@@ -1,6 +1,5 @@
 """The same kernels on other processors, with bounds checks, and on any number of threads."""
 
-import platform
 import re
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fewfire as ff
-from fewfire.engine.cpu.compiler import bounds, ir_tools, library, machine
+from fewfire.engine.cpu.compiler import library, machine
 from fewfire.engine.cpu.passes import backward_layout, chain, dropout, forward_layout, staging
 from fewfire.engine.cpu.products import matrix
 from fewfire.engine.cpu.products.matrix import dense_dots, dots, strips
@@ -18,55 +17,12 @@ from fewfire.engine.cpu.runtime.memory import Memory, Symbol
 from fewfire.engine.cpu.runtime.tasks import Tasks, Work
 from fewfire.engine.cpu.runtime.workspace import Workspace
 from fewfire.events import lists
+from tests.engine.targets import SSE2, Wide, on_x86
 from tests.nn.cases import BY_NAME
 from tests.nn.trial import Trial
 
+pytestmark = pytest.mark.usefixtures("fresh_layouts")
 each_case = pytest.mark.parametrize("case", BY_NAME.values(), ids=BY_NAME)
-on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="runs x86 code")
-SSE2 = machine.Target(machine.host().triple, "x86-64", "")
-
-
-@pytest.fixture(autouse=True)
-def _fresh_layouts():
-    """They are cached, and depend on what these tests replace."""
-    caches = forward_layout.forward_layout, backward_layout.backward_layout, dropout._layout
-    for cache in caches:
-        cache.cache_clear()
-    yield
-    for cache in caches:
-        cache.cache_clear()
-
-
-class Wide(machine.Target):
-    """The vector width of AVX-512, in instructions that any x86 processor has."""
-
-    lanes = 16
-
-
-@pytest.fixture
-def without_vpcompress(monkeypatch):
-    """Spells out the one instruction of AVX-512 that the kernels ask for by name."""
-    declare = ir_tools.declare
-
-    def spelled_out(b, name, kind, *arguments):
-        if "avx512" not in name:
-            return declare(b, name, kind, *arguments)
-        (vector, moved, mask), place = arguments, ir_tools.I32(0)
-        for lane in map(ir_tools.I32, range(16)):
-            is_set = b.extract_element(mask, lane)
-            moved = b.select(is_set, b.insert_element(moved, b.extract_element(vector, lane), place), moved)
-            place = b.add(place, b.zext(is_set, ir_tools.I32))
-        return moved
-
-    monkeypatch.setattr(ir_tools, "declare", spelled_out)
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    """The sources that are linked from here on."""
-    sources, address = set(), library.address
-    monkeypatch.setattr(library, "address", lambda source: sources.add(source) or address(source))
-    return sources
 
 
 @on_x86
@@ -109,17 +65,6 @@ def test_kernels_and_cells_compile_for(target, elf_machine, compiled):
     ):
         assert code[:4] == b"\x7fELF"
         assert int.from_bytes(code[18:20], "little") == elf_machine
-
-
-@pytest.fixture
-def many_threads(monkeypatch):
-    """Splits even tiny jobs five ways."""
-    monkeypatch.setattr(threads, "workers", lambda work, most: max(1, min(5, most)))
-
-
-@pytest.fixture
-def checked(monkeypatch):
-    monkeypatch.setattr(bounds, "enabled", True)
 
 
 @each_case

@@ -11,13 +11,13 @@ from fewfire.cells import Cell, Currents, Emission, Step
 from fewfire.connections import Connection
 from fewfire.engine.call import Call, Footprint, Result
 from fewfire.engine.cpu import bands
+from fewfire.engine.cpu.listwise import pool_events, union
 from fewfire.engine.cpu.passes import function
 from fewfire.engine.cpu.passes.dropout import dropout_scale
 from fewfire.engine.cpu.passes.footprint import footprint as stack_footprint
 from fewfire.engine.cpu.products import PRODUCTS
 from fewfire.engine.incoming import missed_by_kernels
-from fewfire.engine.pooling import pool_events
-from fewfire.events import Events
+from fewfire.events import UNIONS, Events
 
 __all__ = [
     "NAME",
@@ -32,6 +32,7 @@ __all__ = [
 ]
 
 NAME = "cpu"
+UNIONS["cpu"] = union  # Until a layer has loaded this backend, sums are sorted, with the same result.
 _SPARSE_ENOUGH = 0.25  # The share of non-zeros below which listing them beats a matrix product.
 
 

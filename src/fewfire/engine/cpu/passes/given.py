@@ -108,4 +108,7 @@ def damage(offsets: Tensor, indices: Tensor, units: int) -> Exception:
         )
     if len(wrong := torch.masked_select(indices, (indices < 0) | (indices >= units))):
         return IndexError(f"expected event indices from 0 to {units - 1}, got {int(wrong[0])}")
+    rows = torch.repeat_interleave(offsets.diff())
+    if ((indices.diff() <= 0) & (rows.diff() == 0)).any():
+        return ValueError("expected the event indices of each step and sample to rise")
     return RuntimeError("the events changed while a layer was reading them")
