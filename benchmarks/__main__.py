@@ -12,7 +12,7 @@ from benchmarks import ROOT
 
 BENCHMARKS = {
     "speed": ("speed.run", "training steps beside PyTorch, JAX, snnTorch and SpikingJelly"),
-    "speed-report": ("speed.report", "rewrites docs/speed.md from the stored results"),
+    "report": ("report", "rewrites the manual's tables from the stored results"),
     "conv": ("conv.run", "convolutional networks beside SpikingJelly, PyTorch and JAX"),
     "delays": ("delays", "learned delays beside dense temporal convolutions"),
     "revision": ("revision.run", "the working tree beside a git revision"),

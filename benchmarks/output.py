@@ -8,20 +8,23 @@ from fewfire.bench.timing import Spread, machine
 class Output:
     def __init__(self, benchmark, arguments):
         self.missed = []
-        self.data = {"version": 1, "benchmark": benchmark, "arguments": arguments, "tables": []}
+        self.data = {"version": 1, "benchmark": benchmark, "arguments": arguments}
+        self.data |= {"tables": [], "printed": []}
 
     def table(self, columns):
         """Starts a table, and gives the function that adds a row to it.
 
         `columns` maps each heading to the format of its numbers, such as ".1%".
         """
-        rows = []
+        rows, lines = [], [_line(columns), f"{'|---' * len(columns)}|"]
         self.data["tables"].append(rows)
-        print(f"\n{_line(columns)}\n{'|---' * len(columns)}|")
+        self.data["printed"].append(lines)
+        print("", *lines, sep="\n")
 
         def add(*values):
             rows.append(dict(zip(columns, values, strict=True)))
-            print(_line(map(_cell, values, columns.values())), flush=True)
+            lines.append(_line(map(_cell, values, columns.values())))
+            print(lines[-1], flush=True)
 
         return add
 

@@ -2,7 +2,7 @@
 
     pip install ".[benchmarks]" && pip install --no-deps spikingjelly loguru
     python -m benchmarks speed [GROUP...]     # measures these groups again; all by default
-    python -m benchmarks speed-report         # rewrites the tables and plots of docs/speed.md
+    python -m benchmarks report               # rewrites the manual's tables and plot
 
 Run it on an otherwise idle machine.
 """

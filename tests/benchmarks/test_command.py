@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from benchmarks import ROOT
+from benchmarks import ROOT, report
 from benchmarks.__main__ import BENCHMARKS
 from benchmarks.output import Output
 from benchmarks.revision.workers import unpack
@@ -46,6 +46,12 @@ def test_a_table_is_printed_rounded_and_saved_whole(tmp_path, capsys):
     time = {"median": 1.26, "low": 1.0, "high": 3.0, "runs": 3}
     assert saved["tables"] == [[{"Time": time, "Shares": [0.5, 0.251], "Empty": None}]]
     assert saved["missed"] == ["unmet"]
+
+
+def test_the_manuals_tables_are_the_stored_results():
+    assert report.pages()
+    for page in report.pages():
+        assert report.filled(page) == page.read_text(), "run: python -m benchmarks report"
 
 
 @in_git

@@ -179,6 +179,9 @@ def mistakes_are_named():
         Sharded(ff.nn.LIF(4, 16, cap=3))
     with pytest.raises(ValueError, match="two neurons for each"):
         Sharded(ff.nn.LIF(4, 3))
+    for first, options in (ff.connections.Conv1d((1, 4), 1), {}), (4, {"norm": "batch"}):
+        with pytest.raises(ValueError, match=r"plain matrices.*Pipeline"):
+            Sharded(ff.nn.LIF(first, 16, **options))
     with pytest.raises(TypeError, match="got DeltaGRU"):
         Sharded(ff.nn.DeltaGRU(4, 16))
     with pytest.raises(ValueError, match="same steps and batch on every rank"):

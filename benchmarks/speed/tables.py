@@ -1,15 +1,12 @@
-"""Rewrites the tables and the plot of docs/speed.md from benchmarks/results/speed.json."""
+"""The tables and the plot of the stored results of `speed`."""
 
 import json
-import re
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from benchmarks import ROOT
 from benchmarks.speed import RESULTS
 
-DOCS = ROOT / "docs"
 GROUPS = json.loads(RESULTS.read_text())["groups"]
 STAGES = {
     "Forward": ["add_rows", "forward_steps"],
@@ -133,7 +130,7 @@ def threads():
     return table(["Network", "One thread", "All threads", "Ratio"], body)
 
 
-def plot():
+def plot(path):
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     panels = [
         (
@@ -160,7 +157,7 @@ def plot():
         axes.set_yticks([], minor=True)
         axes.grid(alpha=0.3)
         axes.legend()
-    figure.savefig(DOCS / "speed.png", dpi=110)
+    figure.savefig(path, dpi=110)
 
 
 def sweep_ratios():
@@ -187,16 +184,3 @@ SECTIONS = {
         ["First pass", "Seconds"], [[r["name"], f"{r['seconds']:.2f}"] for r in rows("start")]
     ),
 }
-
-
-def add_arguments(parser):
-    """It has none."""
-
-
-def run(args, output):
-    page = DOCS / "speed.md"
-    marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-    page.write_text(
-        marked.sub(lambda m: f"<!-- {m[1]} -->\n{SECTIONS[m[1]]()}\n<!-- end -->", page.read_text())
-    )
-    plot()
