@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils import _pytree
 
 from fewfire import Events
+from fewfire.events import from_mask, lists
 from tests.nn.trial import listed
 
 SHAPES = st.tuples(st.integers(0, 5), st.integers(0, 4), st.sampled_from([1, 7, 65]))
@@ -194,3 +195,20 @@ def test_what_is_no_dense_tensor_is_named():
             Events.from_dense(wrong)
     with pytest.raises(TypeError, match="dt to be a number"):
         Events.from_times([1], [0], size=1, dt=None)
+
+
+@pytest.mark.parametrize("lengths", [None, [5, 0, 3]])
+def test_reversing_keeps_the_lists_and_their_gradients(lengths):
+    dense = (torch.randn(5, 3, 4) * (torch.rand(5, 3, 4) < 0.3)).requires_grad_()
+    mask, weights = (dense != 0) | (torch.rand(5, 3, 4) < 0.2), torch.randn(5, 3, 4)
+    x, expected = from_mask(dense, mask), (dense * mask).clone()
+    for b, length in enumerate(lengths or [5] * 3):
+        expected[:length, b] = expected[:length, b].flip(0)
+    for found in [x.reverse(lengths)] if lengths else [x.reverse(), x.flip(0), torch.flip(x, dims=[-3])]:
+        assert len(lists(found).values) == mask.sum() and torch.equal(found.to_dense(), expected)
+        both = (torch.autograd.grad((y * weights).sum(), dense, retain_graph=True) for y in (found, expected))
+        torch.testing.assert_close(*both)
+    assert torch.equal(x.flip(0, 2), x.to_dense().flip(0, 2))
+    for wrong in ([5, 5], [1.0, 2, 3], [6, 0, 0], [-1, 0, 0]):
+        with pytest.raises(ValueError, match="expected lengths"):
+            x.reverse(wrong)

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,6 +17,11 @@ __all__ = ["Events", "FallbackWarning", "backend", "cells", "connections", "nn",
 # Everything is imported on first use, so that `fewfire --help` does not wait for torch.
 _HOMES = {"Events": "events", "FallbackWarning": "engine", "backend": "engine", "profile": "nn"}
 _LAZY = ("checkpoint", "data", "deploy", "distributed", "hardware", "interop", "optim", "tasks", "training")
+
+# Those who have waited for torch already can then open saved events and states with `torch.load`, since their
+# modules tell it that they are safe.
+if "torch" in sys.modules:
+    importlib.import_module(".nn", __name__)
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import numbers
 import warnings
@@ -44,7 +45,8 @@ class Events(TensorLike):
     operation prunes one. Make events with `from_dense` or `from_times`.
 
     They can be used as a tensor, with the value and gradient of `to_dense()`. Sums of events, scaling,
-    joining and spans of time give `Events` again; `sum` and `mean` read the lists; the rest is dense.
+    joining, reversing and spans of time give `Events` again; `sum` and `mean` read the lists; the rest is
+    dense.
     """
 
     _lists: Lists
@@ -97,7 +99,7 @@ class Events(TensorLike):
         if dim == 2:
             if shape[2] >= 2**31:
                 raise ValueError(f"expected fewer than 2**31 units in all, got {shape[2]:,}")
-            return _merged(parts, [sum(each[2] for each in shapes[:k]) for k in range(len(parts))], shape)
+            return _side_by_side(parts, shape)
         counts = [part._lists.offsets.diff() for part in parts]
         joined = from_lists(
             offsets_of(torch.cat(counts)),
@@ -174,6 +176,29 @@ class Events(TensorLike):
             return part
         rows = torch.arange(len(steps) * batch, device=self.device).view(len(steps), batch)
         return take_rows(part, rows[:, samples.start : samples.start + len(samples)])
+
+    @eager
+    def reverse(self, lengths: Tensor | Sequence[int] | None = None) -> Events:
+        """The events backwards in time, at the cost of the lists. Differentiable.
+
+        With `lengths`, `[B]`, each sample is reversed within its own length and its padding stays in place.
+        Without them this is `x.flip(0)`.
+
+        Example:
+            backwards, _ = layer(x.reverse(lengths), lengths=lengths)
+        """
+        if lengths is not None:
+            (steps, batch, _), lengths = self.shape, torch.as_tensor(lengths, device=self.device)
+            is_whole = not (
+                lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool
+            )
+            if lengths.shape != (batch,) or (batch and not is_whole):
+                raise ValueError(
+                    f"expected lengths to be {batch} integers, got {list(lengths.shape)} of {lengths.dtype}"
+                )
+            if len(wrong := (lengths := lengths.long())[(lengths < 0) | (lengths > steps)]):
+                raise ValueError(f"expected lengths from 0 to the {steps} steps, got {int(wrong[0])}")
+        return reversed_in_time(self, lengths)
 
     @eager
     def to_dense(self) -> Tensor:
@@ -278,6 +303,18 @@ def take_rows(events: Events, rows: Tensor) -> Events:
     return from_lists(offsets, indices, values, (*rows.shape, events.shape[2]))
 
 
+def reversed_in_time(x: Any, lengths: Tensor | None) -> Any:
+    """Reverses each sample of a tensor or of events within its length. Trusts the lengths."""
+    if lengths is None and isinstance(x, Tensor):
+        return x.flip(0)
+    batch, steps = x.shape[1], torch.arange(len(x), device=x.device)[:, None]
+    ends = len(x) if lengths is None else lengths
+    source = torch.where(steps < ends, ends - 1 - steps, steps)
+    if isinstance(x, Events):
+        return take_rows(x, source * batch + torch.arange(batch, device=x.device))
+    return x.gather(0, source[..., None].expand_as(x))
+
+
 def split_steps(events: Events, steps: int) -> list[Events]:
     """As `Tensor.split`. Slicing would cost each part a gradient of the whole's size."""
     detached = events.detach()
@@ -298,6 +335,19 @@ def _moved(events: Events, values: Tensor, non_blocking: bool = False) -> Events
     return from_lists(offsets, indices, values, events.shape)
 
 
+def _side_by_side(parts: Sequence[Events], shape: Sequence[int]) -> Events:
+    """Each row's lists follow one another, and so are in order without a sort."""
+    firsts = itertools.accumulate((part.shape[2] for part in parts), initial=0)
+    moved = [
+        from_lists(offsets, indices + first, values, shape)
+        for (offsets, indices, values), first in zip(map(lists, parts), firsts, strict=False)
+    ]
+    count = shape[0] * shape[1]
+    rows = torch.arange(len(parts) * count, device=parts[0].device).view(len(parts), count)
+    offsets, indices, values = lists(take_rows(Events.cat(moved), rows.T))
+    return from_lists(offsets[:: len(parts)].contiguous(), indices, values, shape)
+
+
 # The offsets and indices of a sum, and the place in it of each entry of its parts.
 Union = tuple[Tensor, Tensor, Tensor]
 # The engine lies above this module, and enters here, by type of device, how it merges two long lists.
@@ -305,23 +355,21 @@ UNIONS: dict[str, Callable[[Events, Events], Union]] = {}
 _LONG_LIST = 4096  # Entries. Sorting fewer takes no longer than calling a kernel.
 
 
-def _merged(parts: Sequence[Events], first_units: Sequence[int], shape: Sequence[int]) -> Events:
-    """The sum of the parts, each moved up by so many units. It lists what any of them lists."""
+def _merged(parts: Sequence[Events]) -> Events:
+    """The sum of two parts of one shape. It lists what either lists."""
     values = torch.cat([part._lists.values for part in parts])
-    is_long_sum = [part.shape for part in parts] == [tuple(shape)] * 2 and len(values) >= _LONG_LIST
-    if is_long_sum and values.device.type in UNIONS and not under_func_transform():
+    if len(values) >= _LONG_LIST and values.device.type in UNIONS and not under_func_transform():
         offsets, indices, places = UNIONS[values.device.type](*parts)
     else:
-        offsets, indices, places = _sorted_union(parts, first_units, shape)
-    return from_lists(offsets, indices, values.new_zeros(len(indices)).index_add(0, places, values), shape)
+        offsets, indices, places = _sorted_union(parts)
+    summed = values.new_zeros(len(indices)).index_add(0, places, values)
+    return from_lists(offsets, indices, summed, parts[0].shape)
 
 
-def _sorted_union(parts: Sequence[Events], first_units: Sequence[int], shape: Sequence[int]) -> Union:
+def _sorted_union(parts: Sequence[Events]) -> Union:
+    shape = parts[0].shape
     units = max(shape[2], 1)
-    places = [
-        part._lists.rows() * units + part._lists.indices + first
-        for part, first in zip(parts, first_units, strict=True)
-    ]
+    places = [part._lists.rows() * units + part._lists.indices for part in parts]
     listed, entries = torch.cat(places).unique(return_inverse=True)
     counts = torch.bincount(listed // units, minlength=shape[0] * shape[1])
     return offsets_of(counts), (listed % units).int(), entries
@@ -336,7 +384,7 @@ def _add(input: Any, other: Any, *, alpha: Any = 1, sign: int = 1, **rest: Any) 
         return NotImplemented
     if alpha * sign != 1:
         other = with_values(other, other._lists.values * float(alpha) * sign)
-    return _merged([input, other], [0, 0], input.shape)
+    return _merged([input, other])
 
 
 def _scaled(events: Any, factor: Any, operation: Any) -> Any:
@@ -372,6 +420,12 @@ def _join(tensors: Any, dim: int = 0, **rest: Any) -> Any:
     return Events.cat(tensors, dim)
 
 
+def _flip(input: Any, *axes: Any, dims: Any = None) -> Any:
+    given = axes if dims is None else (dims,)
+    is_time = given in [(form,) for axis in (0, -3) for form in (axis, (axis,), [axis])]
+    return reversed_in_time(input, None) if is_time else NotImplemented
+
+
 def _of_values(name: str) -> Any:
     """For an operation that acts on each value alone, and maps 0 to 0."""
 
@@ -389,12 +443,14 @@ Events._SPARSE = {
     "mul": _multiply,
     "div": _divide,
     "cat": _join,
+    "flip": _flip,
     "sum": lambda input, *args, **kwargs: input.sum(*args, **kwargs),
     "mean": lambda input, *args, **kwargs: input.mean(*args, **kwargs),
     **{name: _of_values(name) for name in ("neg", "clone", "contiguous", "detach", "cpu", "cuda")},
     **{name: _of_values(name) for name in ("float", "double", "half", "bfloat16")},
 }
 
+torch.serialization.add_safe_globals([Events, Lists])
 pytree.register_pytree_node(
     Events,
     lambda events: (list(events._lists), tuple(events.shape)),

@@ -11,16 +11,22 @@ import fewfire as ff
 from fewfire.engine.cpu.compiler import cache
 
 
-def test_imports_stay_light_and_a_warm_start_needs_no_compiler():
+def test_imports_stay_light_and_a_warm_start_needs_no_compiler(tmp_path):
+    torch.save(
+        [ff.Events.from_dense(torch.ones(1, 1, 1)), ff.nn.DeltaGRU(1, 1)(torch.ones(1, 1))], tmp_path / "x"
+    )
     ff.nn.LIF(3, 3)(torch.ones(2, 1, 3))[0].sum().backward()
     script = """
 import sys, torch, fewfire as ff
+torch.load(sys.argv[1])
 def loaded(*names): return [name for name in names if name in sys.modules]
 print(loaded("numba", "llvmlite", "sklearn", "scipy", "h5py", "matplotlib", "soundfile", "triton"))
 ff.nn.LIF(3, 3)(torch.ones(2, 1, 3))[0].sum().backward()
 print(loaded("numba", "sympy", "torch._dynamo", "torch.utils.cpp_extension"))
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    result = subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "x"], capture_output=True, text=True, check=True
+    )
     assert (result.stdout, result.stderr) == ("[]\n[]\n", "")
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fewfire._torch import plain_results, pytree
@@ -63,6 +64,7 @@ def _unflatten(parts: Any, _: None) -> Any:
     return join(hidden, memory) if len(hidden) == 2 or isinstance(hidden[0], Tensor) else (hidden, memory)
 
 
+torch.serialization.add_safe_globals([join])
 for _kind in (PairState, SingleState):
     pytree.register_pytree_node(
         _kind,

@@ -28,6 +28,13 @@ class Batch(NamedTuple):
     lengths: Tensor
     labels: Tensor
 
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+        """The same batch on a device, as in `x, lengths, labels = batch.to("cuda")`."""
+        return Batch(*(part.to(torch.device(device), non_blocking=non_blocking) for part in self))
+
+
+torch.serialization.add_safe_globals([Batch])
+
 
 def collate(
     samples: Sequence[tuple[Any, Any]],
