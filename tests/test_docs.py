@@ -19,6 +19,8 @@ SELF_CONTAINED = {
     "developing",
     "convolutions",
     "delays",
+    "inside",
+    "cells",
     "deploy",
 }
 

@@ -17,6 +17,7 @@ from fewfire.distributed import Pipeline, Sharded, balance, gradient_norm, shard
 from fewfire.distributed._channel import Peers
 from fewfire.events import lists
 from tests.distributed.cases import cross_entropy, delayed, feed, plain, recordings, spiking, vectors
+from tests.nn.noisy import noisy
 
 SAME = {"rtol": 0, "atol": 0}
 CLOSE = {torch.float64: {"rtol": 1e-10, "atol": 1e-12}, torch.float32: {"rtol": 1e-4, "atol": 1e-5}}
@@ -152,6 +153,12 @@ def _every_cell():
     return model
 
 
+def _noisy():
+    first = noisy(12, 9, recurrent=True)
+    first.surrogate = ff.surrogate.Boxcar(torch.linspace(0.5, 2, 9))
+    return ff.nn.Sequential(first, noisy(9, 8), ff.nn.Readout(8, 3))
+
+
 def _half_silent():
     model = spiking()
     for layer in model[:3]:
@@ -177,6 +184,8 @@ def a_layer_is_made_in_parts():
 def mistakes_are_named():
     with pytest.raises(ValueError, match="without a cap"):
         Sharded(ff.nn.LIF(4, 16, cap=3))
+    with pytest.raises(ValueError, match="of one direction"):
+        Sharded(ff.nn.LIF(4, 16, bidirectional=True))
     with pytest.raises(ValueError, match="two neurons for each"):
         Sharded(ff.nn.LIF(4, 3))
     for first, options in (ff.connections.Conv1d((1, 4), 1), {}), (4, {"norm": "batch"}):
@@ -226,6 +235,7 @@ CHECKS = {
         _sharded, partial(spiking, dropout=0.2, track_activity=True), source="listed"
     ),
     "shards with a silent rank, on the cpu backend": partial(_sharded, _half_silent, torch.float32),
+    "shards with noise and a width for each neuron": partial(_sharded, _noisy),
     "shards with checkpointing": partial(_sharded, spiking, wrap=_checkpointed),
     **_named(a_layer_is_made_in_parts, mistakes_are_named, the_torchrun_example_trains),
 }

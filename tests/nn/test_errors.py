@@ -62,8 +62,8 @@ def test_wrong_state(kind):
 
 
 def test_the_state_of_another_layer():
-    with pytest.raises(ValueError, match=r"keys \['u', 'emitted'\], got \['u'\]"):
-        nn.LIF(5, 6, recurrent=True)(X, nn.LIF(5, 6)(X)[1])
+    with pytest.raises(ValueError, match=r"keys among \['u'\], got \['u', 'emitted'\]"):
+        nn.LIF(5, 6)(X, nn.LIF(5, 6, recurrent=True)(X)[1])
     with pytest.raises(TypeError, match=r"expected the state \(h, c\), got 1"):
         nn.DeltaLSTM(5, 6)(X, torch.zeros(1, 3, 6))
     with pytest.raises(ValueError, match="tuple of 2 states"):

@@ -95,6 +95,7 @@ class _Run:
         self._outputs = Outputs(problem)
         self._machine: _Machine | None = None
         watched = {f"the weight {name!r}": weight for name, weight in self._weights.items()}
+        watched |= problem.surrogate_tensors()
         if isinstance(problem.x, Tensor | Events):
             watched["the input"] = values(problem.x)
         self._unchanged = _guards.Unchanged(watched)

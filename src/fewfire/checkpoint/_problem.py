@@ -14,6 +14,7 @@ from fewfire._torch import version
 from fewfire.checkpoint._snapshots import random_state, set_random_state
 from fewfire.checkpoint._spans import count_steps, read_span, sequences, time_axis, values
 from fewfire.events import Events
+from fewfire.surrogate import Surrogate, tensors_of
 
 Loss = Callable[[Any, slice], Tensor]
 
@@ -74,6 +75,16 @@ class Problem:
     def weights(self) -> dict[str, Tensor]:
         """The parameters and buffers that the model holds at this moment."""
         return dict(itertools.chain(self._scored.named_parameters(), self._scored.named_buffers()))
+
+    def surrogate_tensors(self) -> dict[str, Tensor]:
+        """A change to one would change the gradient and not the state, so no recomputation would show it."""
+        return {
+            f"tensor {k} of the surrogate {f'{path}.{name}'.lstrip('.')!r}": tensor
+            for path, part in self.module.named_modules()
+            for name, value in vars(part).items()
+            if isinstance(value, Surrogate)
+            for k, tensor in enumerate(tensors_of(value))
+        }
 
     def read(self, start: int, stop: int) -> Events | Tensor:
         return read_span(self.x, start, stop, self.batch_first, self.device)

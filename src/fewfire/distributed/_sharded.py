@@ -16,6 +16,7 @@ from fewfire.distributed import _exchange, _recurrence
 from fewfire.distributed._channel import Group, Peers
 from fewfire.events import Events, from_lists, lists, with_values
 from fewfire.nn import Lengths, State
+from fewfire.surrogate import Surrogate, tensors_of
 
 
 class Sharded(nn.SequenceModule):
@@ -90,6 +91,10 @@ class Sharded(nn.SequenceModule):
         """A copy of the plain layer. Every rank must call it."""
         return _resized(self.layer, self.whole, self.out_features)
 
+    def initial_state(self, batch: int) -> State:
+        """That of this rank's neurons."""
+        return {name: value for name, value in self.layer.initial_state(batch).items() if name != ACTIVITY}
+
     @eager
     def forward(
         self, x: Events | Tensor, state: State | None = None, *, lengths: Lengths = None
@@ -122,6 +127,8 @@ class Sharded(nn.SequenceModule):
         for name, value in constants.items():
             if isinstance(value, Tensor) and value.requires_grad and value.stride(0) == 0:  # One for all.
                 constants[name] = _exchange.shared(value[:1], self._peers).expand_as(value)
+        if engine.UNIT in constants:  # Its neurons draw the noise that they would in the whole layer.
+            constants[engine.UNIT] = constants[engine.UNIT] + self.neurons.start
         call = call._replace(constants=constants, dropout=None)
         if call.recurrent is None:
             return call
@@ -169,6 +176,10 @@ def _checked(layer: Any) -> nn.Layer:
             "Sharded expected a layer whose connections are plain matrices, without a norm; "
             "split a model with convolutions, delays or norms by its layers, with a Pipeline"
         )
+    if layer.bidirectional:
+        raise ValueError(
+            "Sharded expected a layer of one direction; split a bidirectional model with a Pipeline"
+        )
     if layer.cap is not None:
         raise ValueError("Sharded expected a layer without a cap, which would need all the ranks to choose")
     return layer
@@ -176,7 +187,9 @@ def _checked(layer: Any) -> nn.Layer:
 
 def _resized(layer: nn.Layer, convert: Callable[[Tensor], Tensor], units: int) -> nn.Layer:
     """A copy of the layer with each tensor converted."""
-    constants = [value for name in layer._constant_names if isinstance(value := getattr(layer, name), Tensor)]
+    values = [getattr(layer, name) for name in layer._constant_names]
+    constants = [value for value in values if isinstance(value, Tensor)]
+    constants += [tensor for value in values if isinstance(value, Surrogate) for tensor in tensors_of(value)]
     copies: dict[int, Any] = {}
     for tensor in [*layer.parameters(), *layer.buffers(), *constants]:
         if id(tensor) not in copies:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fewfire.engine.backends import backend, requested_backend
 from fewfire.engine.call import Call, Cap, Dropout, Footprint, Norm, Result, Synapses, running
+from fewfire.engine.cell_noise import UNIT, draws_noise, with_noise
 from fewfire.engine.dispatch import dropout, meters, observers, pool, run, run_stack
 from fewfire.engine.lengths import lengths_within, on_host, to_device
 from fewfire.engine.lowering import CURRENT
@@ -29,6 +30,7 @@ _FOR_KERNELS = {
 
 __all__ = [
     "CURRENT",
+    "UNIT",
     "Backend",
     "Call",
     "Cap",
@@ -40,6 +42,7 @@ __all__ = [
     "Result",
     "Synapses",
     "backend",
+    "draws_noise",
     "dropout",
     "lengths_within",
     "meters",
@@ -51,6 +54,7 @@ __all__ = [
     "run_stack",
     "running",
     "to_device",
+    "with_noise",
 ]
 
 

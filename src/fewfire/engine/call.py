@@ -74,6 +74,8 @@ class Call(NamedTuple):
     norm: Norm | None = None
     pool: Pool | None = None  # Of the output, after the dropout.
     module: object = None  # The torch module that makes the call, where that is not the owner.
+    # [T, B, N] zeros for each of the first state variables, which get the gradients that reach those.
+    probes: tuple[Tensor, ...] = ()
 
     @property
     def width(self) -> int:

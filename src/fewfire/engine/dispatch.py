@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fewfire.connections import Tensors
-from fewfire.engine import backends, lowering
+from fewfire.engine import backends, lowering, probes
 from fewfire.engine.call import Call, Dropout, Result
 from fewfire.engine.pooling import Pool, pool_dense
 from fewfire.engine.protocol import Backend
@@ -67,13 +67,15 @@ def _run_on(backend: Backend, calls: Sequence[Call]) -> list[Result]:
 def _run_some(backend: Backend, call: Call, following: Sequence[Call]) -> list[Result]:
     """Takes a call apart until the backend fuses what is left: events with a connection, or currents."""
     remembered: Tensors = {}
-    if call.input is None or isinstance(call.inputs, Tensor) or not backend.fuses(call):
+    if call.input is None or isinstance(call.inputs, Tensor) or call.probes or not backend.fuses(call):
         currents, remembered = _currents(backend, call, "input", call.inputs)
         if call.norm is not None:
             currents = lowering.normalised(currents, call.norm, call.lengths)
         call = call._replace(inputs=currents, input=None, norm=None)
-    if backend.fuses(call):
-        fused = list(itertools.takewhile(backend.fuses, following))
+    if call.probes:
+        call = probes.as_gates(call) or call
+    if not call.probes and backend.fuses(call):
+        fused = list(itertools.takewhile(lambda each: not each.probes and backend.fuses(each), following))
         pooled = next((k + 1 for k, each in enumerate(fused) if each.pool), len(fused))
         results = _run_metered(backend, [call, *fused[:pooled]])
     else:

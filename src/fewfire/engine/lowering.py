@@ -90,6 +90,7 @@ def step_by_step(call: Call, run: Callable[[Call], Result], currents_of: Current
         emitted = torch.zeros(batch, call.units, dtype=call.inputs.dtype, device=call.inputs.device)
     cell = Cell(_FedBack(call.cell), call.cell.state, 2 * call.cell.gates)
     state, last, results = dict(call.state), Events.from_dense(emitted[None]), []
+    probes = [probe.split(1) for probe in call.probes]
     # Without steps, one empty call still shows what the cell and the connection return.
     for t, current in enumerate(call.inputs.split(1)):
         live = None if lengths is None else (lengths > t).long()
@@ -97,7 +98,8 @@ def step_by_step(call: Call, run: Callable[[Call], Result], currents_of: Current
             call._replace(state=state, lengths=live), "recurrent", last[: len(current)]
         )
         both, later = torch.cat([current, fed_back], 2), cap and cap._replace(step=cap.step + t)
-        results.append(run(Call(cell, call.constants, call.units, both, state, lengths=live, cap=later)))
+        one_step = Call(cell, call.constants, call.units, both, state, lengths=live, cap=later)
+        results.append(run(one_step._replace(probes=tuple(probe[t] for probe in probes))))
         if results[-1].events is None:
             raise ValueError("expected the cell of a recurrent layer to emit events")
         state, last = {**state, **memory, **results[-1].state}, results[-1].events

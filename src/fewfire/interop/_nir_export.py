@@ -202,6 +202,8 @@ class _Builder:
             raise ValueError("NIR cannot express adaptation")
         if constants.get("reset") == "subtract":
             raise ValueError('NIR cannot express a subtractive reset; train with reset="zero"')
+        if layer.bidirectional:
+            raise ValueError("NIR cannot express a layer that also runs backwards in time")
         if layer.cap is not None:
             raise ValueError("NIR cannot express a cap on the spikes of a step")
         if not isinstance(layer, Readout) and layer.cell not in _EXPORTED_CELLS:

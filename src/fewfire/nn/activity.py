@@ -11,7 +11,7 @@ from torch import Tensor
 from fewfire._eager import eager
 from fewfire.cells import ACTIVITY
 from fewfire.events import Events, lists
-from fewfire.nn.base import Lengths, check_lengths, parts_of
+from fewfire.nn.base import REVERSE, Lengths, check_lengths, parts_of
 from fewfire.nn.checkpointed import Checkpointed
 from fewfire.nn.layer import Layer
 from fewfire.nn.norm import keeping_statistics
@@ -34,7 +34,9 @@ def rate_penalty(source: Any, target: float = 0.0) -> Tensor:
 
 
 def tracked(state: Any) -> Iterator[Mapping[str, Tensor]]:
-    return parts_of(state, lambda part: isinstance(part, Mapping) and ACTIVITY in part)
+    for part in parts_of(state, lambda part: isinstance(part, Mapping) and ACTIVITY in part):
+        yield part
+        yield from tracked(part.get(REVERSE))
 
 
 @torch.no_grad()
@@ -98,9 +100,9 @@ def _rescale(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], target
             if not isinstance(events, Events):
                 return None
             kept = 1 - layer.dropout * layer.training
-            tried[middle] = int(lists(events).values.count_nonzero()) / max(
-                steps * layer.out_features * kept, 1
-            )
+            _, indices, values = lists(events)
+            fired = values[indices < layer.out_features].count_nonzero()  # A reverse layer is rescaled apart.
+            tried[middle] = int(fired) / max(steps * layer.out_features * kept, 1)
             if abs(tried[middle] - target) < 0.01 * target:
                 break
             low, high = (middle, high) if tried[middle] < target else (low, middle)

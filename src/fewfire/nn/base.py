@@ -19,6 +19,7 @@ Lengths = Tensor | Sequence[int] | None
 Tree = TypeVar("Tree")
 
 EARLIER_STEPS = "earlier_steps"  # Those before the last restart, in a state that draws random numbers.
+REVERSE = "reverse"  # In a bidirectional layer's state, that of its other direction.
 _ACTIVITIES = rf"{ACTIVITY}(_l\d+(_reverse)?)?"  # A Delta layer has one for each of its passes.
 _READOUT_STATES = {"u", "total", "rounding", "step"}, {"u", "peak", "step"}, {"u", "total"}
 
@@ -33,6 +34,19 @@ class SequenceModule(torch.nn.Module):
     def reduces_time(self) -> bool:
         """Whether the output is a `[B, N]` summary of all steps so far, rather than `[T, B, N]`."""
         return False
+
+    def initial_state(self, batch: int) -> Any:
+        """The state that a call on so many samples begins with, in new tensors to change or to learn.
+
+        It holds no seeds, so each call from it still draws its own dropout and noise. A module of your own
+        gives None, unless it overrides this.
+
+        Example:
+            state = model.initial_state(32)
+            state[0]["u"].uniform_(0, 1)
+            y, state = model(x, state)
+        """
+        return None
 
 
 def detach(state: Tree, *, restart: bool = False) -> Tree:
@@ -159,6 +173,26 @@ def check_lengths(lengths: Lengths, x: Events | Tensor) -> Tensor | None:
             f"got {shortest if shortest < 0 else longest}"
         )
     return engine.to_device(lengths, x.device)
+
+
+def check_state(
+    who: str, given: Any, layout: Mapping[str, tuple[tuple[int, ...], torch.dtype]], device: torch.device
+) -> State:
+    """The tensors of a layer's state, which may be partial. One row of floats stands for all samples."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{who} expected its state as a dict of {list(layout)}, got {type(given).__name__}")
+    if "seed" in layout and EARLIER_STEPS in given:
+        layout = {**layout, EARLIER_STEPS: layout["step"]}
+    if not given.keys() <= layout.keys():
+        raise ValueError(f"{who} expected a state with keys among {list(layout)}, got {list(given)}")
+    state = {}
+    for name, (shape, dtype) in layout.items():
+        if (value := given.get(name)) is not None:
+            if isinstance(value, Tensor) and value.dim() < len(shape) and dtype.is_floating_point:
+                value = value.expand(shape) if value.shape == shape[1:] else value
+            check_state_tensor(who, name, value, shape, dtype, device)
+            state[name] = value
+    return state
 
 
 def check_state_tensor(

@@ -92,6 +92,15 @@ class Checkpointed(SequenceModule):
         self._checked |= problem.steps > 0
         return result
 
+    def initial_state(self, batch: int) -> Any:
+        return self.module.initial_state(batch) if isinstance(self.module, SequenceModule) else None
+
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        """That of the model itself. Traces hold every step, so there is no memory to be saved."""
+        if not callable(trace := getattr(self.module, "trace", None)):
+            raise TypeError(f"Checkpointed cannot trace {type(self.module).__name__}, which has no trace")
+        return trace(*args, **kwargs)
+
     @eager
     def plan(self, x: Any, state: Any = None, *, lengths: Lengths = None, loss: Loss | None = None) -> Plan:
         """The schedule that this call would take, and the bytes that it is predicted to need."""

@@ -3,18 +3,25 @@
 import math
 import numbers
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fewfire.surrogate import Surrogate, detached, map_tensors
+
 Constant = float | Tensor | np.ndarray
 Range = tuple[float, float]
 
 DECAY: Range = (0.0, 1.0)
 POSITIVE: Range = (0.0, math.inf)
+TIME: Range = (1e-3, math.inf)  # In steps.
+
+
+class Default(float):
+    """A decay that the caller did not give, and that a time constant may therefore replace."""
 
 
 class Learned(torch.nn.Module):
@@ -115,6 +122,54 @@ def resolve(
                 value = Learned(per_unit(name, as_double(value), shape), *bounds)
         resolved[name] = value
     return resolved
+
+
+def drawn(name: str, value: Any, allowed: Range, channels: int) -> tuple[Any, Range]:
+    """A value and its range, for `resolve`. A pair (low, high) is both, with a draw for each channel."""
+    if not isinstance(value, tuple | list):
+        return value, allowed
+    if len(value) != 2 or not allowed[0] <= value[0] < value[1] < math.inf:
+        raise ValueError(f"expected {name} as (low, high) with {allowed[0]} <= low < high, got {value}")
+    return torch.empty(channels, dtype=torch.float64).uniform_(*value), (value[0], value[1])
+
+
+def decay_or_time(channels: int, **given: Any) -> dict[str, tuple[Any, Range]]:
+    """For `resolve`, whichever was given of a decay and its time constant, as in `beta=beta, tau=tau`."""
+    (decay_name, decay), (time_name, time) = given.items()
+    if time is None:
+        return {decay_name: (float(decay) if isinstance(decay, Default) else decay, DECAY)}
+    if not isinstance(decay, Default):
+        raise TypeError(
+            f"expected {decay_name} or {time_name}, but got both; {decay_name} = exp(-1 / {time_name})"
+        )
+    return {time_name: drawn(time_name, time, TIME, channels)}
+
+
+def with_decays(constants: Mapping[str, Any], decays: Mapping[str, str]) -> dict[str, Any]:
+    """Puts exp(-1 / tau) in the place of each time constant, under the name that `decays` has for it."""
+    found = {}
+    for name, value in constants.items():
+        if name in decays:
+            name, value = decays[name], (torch.exp if isinstance(value, Tensor) else math.exp)(-1 / value)
+        found[name] = value
+    return found
+
+
+def for_each_neuron(surrogate: Surrogate, shape: tuple[int, ...], like: Tensor | None) -> Surrogate:
+    """With a copy of each of its tensors as `[units]`, of the type and on the device of `like`."""
+
+    def spread(owner: Surrogate, name: str, field: Tensor) -> Tensor:
+        field = detached(owner, name, field)
+        try:
+            values = per_unit(f"the {name} of {type(owner).__name__}", field, shape)
+        except ValueError:
+            if type(owner).__module__ == Surrogate.__module__:
+                raise
+            return field  # A user's surrogate may hold any table, and then runs on the reference backend.
+        values = values.repeat_interleave(math.prod(shape) // len(values))
+        return values.to(torch.get_default_dtype()) if like is None else values.to(like)
+
+    return map_tensors(surrogate, spread)
 
 
 def per_unit(name: str, value: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -1,9 +1,10 @@
 """Delta RNNs, which stand in for torch's RNN, GRU and LSTM."""
 
+import functools
 import math
 import numbers
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from fewfire import engine
 from fewfire._eager import eager
 from fewfire._torch import has_backward_hooks
 from fewfire.cells import ACTIVITY, RECURRENCES
-from fewfire.events import Events, take_rows
+from fewfire.events import Events, reversed_in_time
 from fewfire.nn import base, delta_state
 from fewfire.nn.base import Lengths, State
 from fewfire.nn.delta_pass import Carry, DeltaPass
+from fewfire.nn.traces import deliver, probes_for, run_weight_hooks
 
 _STREAM_MEMORY = {"held_input_l0", "held_hidden_l0"}
 
@@ -27,7 +29,8 @@ class DeltaBase(base.SequenceModule):
 
     It takes the arguments, state-dict keys and inputs of its `torch.nn` namesake, and equals it at
     threshold 0. The returned state reads as torch's, and also holds the values last sent, so a sequence run
-    in pieces equals the whole. A plain `h` or `(h, c)` is accepted too; nothing has then been sent.
+    in pieces equals the whole. A plain `h` or `(h, c)` is accepted too; nothing has then been sent, and
+    None for either is zeros.
 
     Args:
         threshold: the least change that is sent. It is also an attribute, and can change after training.
@@ -109,6 +112,27 @@ class DeltaBase(base.SequenceModule):
     def flatten_parameters(self) -> None:
         """Does nothing; programs written for torch's layers call it."""
 
+    def initial_state(self, batch: int) -> Any:
+        """As `SequenceModule.initial_state`: torch's `h` or `(h, c)`, each `[passes, batch, hidden_size]`."""
+        shape = len(self._input_widths), base.check_size("batch", batch), self.hidden_size
+        hidden = tuple(self._weights("_l0")[0].new_zeros(shape) for _ in RECURRENCES[self._recurrence].hidden)
+        return hidden if len(hidden) > 1 else hidden[0]
+
+    @eager
+    def trace(
+        self, x: Any, state: Any = None, *, lengths: Lengths = None, gradients: bool = False
+    ) -> tuple[Any, State, Any]:
+        """As `Layer.trace`, for "h" and an LSTM's "c". With several layers they are "h_l0", "h_l1" and so on.
+
+        Each is `[T, B, N]` whatever the input's layout, with both directions side by side as in the output.
+        """
+        run_weight_hooks(self, x)
+        traces: State = {}
+        y, state = self._call(
+            x, state, lengths, functools.partial(self._run, traces=traces, gradients=gradients)
+        )
+        return y, traces, state
+
     @eager
     def forward(
         self,
@@ -129,19 +153,25 @@ class DeltaBase(base.SequenceModule):
                 "which has no held values, so pieces will differ from the whole; hook its output instead",
                 stacklevel=2,
             )
+        return self._call(x, state, lengths, self._run)
+
+    def _call(
+        self, x: Any, state: Any, lengths: Lengths, run: Callable[..., tuple[Tensor, Any]]
+    ) -> tuple[Any, Any]:
+        """Brings each of torch's forms of input to `run`, and its output back."""
         if isinstance(x, PackedSequence):
             if lengths is not None:
                 raise ValueError("expected no lengths with a PackedSequence, which has its own")
             padded, lengths = pad_packed_sequence(x)
-            y, state = self._run(padded, state, lengths, batched=True)
+            y, state = run(padded, state, lengths, batched=True)
             if x.sorted_indices is not None:
                 y, lengths = y[:, x.sorted_indices], lengths[x.sorted_indices.cpu()]
             return x._replace(data=pack_padded_sequence(y, lengths).data), state
         if isinstance(x, Events):  # Always time first.
-            y, state = self._run(x, state, lengths, batched=True)
+            y, state = run(x, state, lengths, batched=True)
             return y.transpose(0, 1) if self.batch_first else y, state
         if isinstance(x, Tensor) and x.dim() == 2:
-            y, state = self._run(x.unsqueeze(1), state, lengths, batched=False)
+            y, state = run(x.unsqueeze(1), state, lengths, batched=False)
             return y.squeeze(1), state
         if self.batch_first and isinstance(x, Tensor) and x.dim() == 3:
             if x.shape[2] != self.input_size:
@@ -149,31 +179,51 @@ class DeltaBase(base.SequenceModule):
                     f"{type(self).__name__} expected input of shape [batch, steps, {self.input_size}], "
                     f"got {list(x.shape)}"
                 )
-            y, state = self._run(x.transpose(0, 1), state, lengths, batched=True)
+            y, state = run(x.transpose(0, 1), state, lengths, batched=True)
             return y.transpose(0, 1), state
-        return self._run(x, state, lengths, batched=True)
+        return run(x, state, lengths, batched=True)
 
-    def _run(self, x: Any, state: Any, lengths: Lengths, batched: bool) -> tuple[Tensor, Any]:
-        if lengths is None and batched and (streamed := self._next_frame(x, state)):
+    def _run(
+        self,
+        x: Any,
+        state: Any,
+        lengths: Lengths,
+        batched: bool,
+        traces: State | None = None,
+        gradients: bool = False,
+    ) -> tuple[Tensor, Any]:
+        """Fills `traces`, if it is given."""
+        if lengths is None and batched and traces is None and (streamed := self._next_frame(x, state)):
             return streamed
         x = base.check_input(type(self).__name__, x, self.input_size, self._weights("_l0")[0])
         lengths = base.check_lengths(lengths, x)
         hidden, memory = self._unpack_state(state, x, batched)
-        new_memory, carries, outputs = dict(memory), [], []
+        new_memory, carries, recurrence = dict(memory), [], RECURRENCES[self._recurrence]
+        outputs: list[Sequence[Tensor]] = []  # Of this layer's directions: the output, and then any traces.
+        units, probes = self.hidden_size, {}
         for k, suffix in enumerate(self._input_widths):
             own = [h if len(h) == 1 else h[k : k + 1] for h in hidden]
             carry = Carry(own, *(memory.get(name + suffix) for name in Carry._fields[1:]))
             backwards = suffix.endswith("reverse")
-            y, carry = DeltaPass(self, k, RECURRENCES[self._recurrence], *self._weights(suffix)).run(
-                _reverse(x, lengths) if backwards else x, carry, lengths
+            if gradients and not backwards:
+                probes = probes_for(recurrence.hidden, x, units * (1 + self.bidirectional))
+            given = [x, *(probe.split(units, 2)[backwards] for probe in probes.values())]
+            given = [reversed_in_time(each, lengths) for each in given] if backwards else given
+            ys, carry = DeltaPass(self, k, recurrence, *self._weights(suffix)).run(
+                given[0], carry, lengths, None if traces is None else given[1:]
             )
             carries.append(carry)
             new_memory |= {
                 n + suffix: v for n, v in zip(Carry._fields[1:], carry[1:], strict=True) if v is not None
             }
-            outputs.append(_reverse(y, lengths) if backwards else y)
+            outputs.append([reversed_in_time(y, lengths) for y in ys] if backwards else ys)
             if backwards or not self.bidirectional:
-                x, outputs = torch.cat(outputs, 2) if backwards else outputs[0], []
+                ys = [torch.cat(both, 2) for both in zip(*outputs, strict=True)] if backwards else ys
+                x, outputs = ys[0], []
+                if traces is not None:
+                    deliver(probes, found := dict(zip(recurrence.hidden, ys[1:], strict=True)))
+                    ending = suffix.removesuffix("_reverse") if self.num_layers > 1 else ""
+                    traces |= {name + ending: trace for name, trace in found.items()}
                 if self.dropout and self.training and k + 1 < len(self._input_widths):
                     noise = engine.Dropout.of(self.dropout, memory["seed"] + (k << 32), base.clock(memory))
                     x = engine.dropout(x, noise, self)
@@ -221,6 +271,8 @@ class DeltaBase(base.SequenceModule):
             raise TypeError(f"{who} expected the state ({', '.join(names)}), got {len(hidden)} item(s)")
         shape = (len(self._input_widths), *((batch,) if batched else ()), self.hidden_size)
         dtype, device = x.dtype, x.device
+        if any(h is None for h in hidden):
+            hidden = tuple(torch.zeros(shape, dtype=dtype, device=device) if h is None else h for h in hidden)
         for name, value in zip(names, hidden, strict=False):
             base.check_state_tensor(who, name, value, shape, dtype, device)
         for name, value in memory.items():
@@ -295,15 +347,3 @@ def delta_penalty(state: Any) -> Tensor:
 def _memories(state: Any) -> Iterator[State]:
     kinds = delta_state.PairState, delta_state.SingleState
     return (part.memory for part in base.parts_of(state, lambda part: isinstance(part, kinds)))
-
-
-def _reverse(x: Any, lengths: Tensor | None) -> Any:
-    """Reverses each sample of a tensor or of events within its length."""
-    if lengths is None and isinstance(x, Tensor):
-        return x.flip(0)
-    batch, steps = x.shape[1], torch.arange(len(x), device=x.device)[:, None]
-    ends = len(x) if lengths is None else lengths
-    source = torch.where(steps < ends, ends - 1 - steps, steps)
-    if isinstance(x, Events):
-        return take_rows(x, source * batch + torch.arange(batch, device=x.device))
-    return x.gather(0, source[..., None].expand_as(x))

@@ -49,19 +49,23 @@ class DeltaPass(NamedTuple):
     bias_ih: Tensor | None
     bias_hh: Tensor | None
 
-    def run(self, x: Events | Tensor, carry: Carry, lengths: Tensor | None) -> tuple[Tensor, Carry]:
+    def run(
+        self, x: Events | Tensor, carry: Carry, lengths: Tensor | None, probes: Sequence[Tensor] | None = None
+    ) -> tuple[Sequence[Tensor], Carry]:
+        """Gives h at every step. With `probes`, even none, the traces of the hidden variables follow it."""
         hidden, held_input, held_hidden, _ = carry
-        continues = held_input is not None and held_hidden is not None
+        continues = held_input is not None and held_hidden is not None and probes is None
         if len(x) == 1 and lengths is None and continues and not self.layer.track_activity:
             frame = x.to_dense() if isinstance(x, Events) else x
-            return self.one_step(frame, hidden, held_input, held_hidden)  # type: ignore[arg-type]
+            y, carry = self.one_step(frame, hidden, held_input, held_hidden)  # type: ignore[arg-type]
+            return [y], carry
         if len(x) <= REFRESH_STEPS:
-            return self._span(x, carry, lengths)
-        outputs = []
-        for span, left in _spans(x, lengths, REFRESH_STEPS):
-            y, carry = self._span(span, carry, left)
-            outputs.append(y)
-        return torch.cat(outputs), carry
+            return self._span(x, carry, lengths, probes)
+        outputs, pieces = [], [probe.split(REFRESH_STEPS) for probe in probes or ()]
+        for k, (span, left) in enumerate(_spans(x, lengths, REFRESH_STEPS)):
+            ys, carry = self._span(span, carry, left, probes and [piece[k] for piece in pieces])
+            outputs.append(ys)
+        return [torch.cat(each) for each in zip(*outputs, strict=True)], carry
 
     def one_step(
         self, x: Tensor, hidden: Sequence[Tensor], held_input: Tensor, held_hidden: Tensor
@@ -76,7 +80,9 @@ class DeltaPass(NamedTuple):
         hidden = self.recurrence.update(sums, hidden)
         return hidden[0].clone(), Carry(hidden, held_input, held_hidden, None)
 
-    def _span(self, x: Events | Tensor, carry: Carry, lengths: Tensor | None) -> tuple[Tensor, Carry]:
+    def _span(
+        self, x: Events | Tensor, carry: Carry, lengths: Tensor | None, probes: Sequence[Tensor] | None
+    ) -> tuple[Sequence[Tensor], Carry]:
         layer, recurrence, units = self.layer, self.recurrence, self.layer.hidden_size
         hidden = [h[0] for h in carry.hidden]
         held_input, held, activity = (None if each is None else each[0] for each in carry[1:])
@@ -90,7 +96,7 @@ class DeltaPass(NamedTuple):
         )
         state = dict(zip((*recurrence.sums, *recurrence.hidden), (*sums, *hidden), strict=False))
         call = engine.Call(
-            options.extend(recurrence.cell, activity=layer.track_activity),
+            options.extend(recurrence.cell, activity=layer.track_activity, traces=probes is not None),
             {"threshold": layer.hidden_threshold},
             units,
             None,
@@ -101,6 +107,7 @@ class DeltaPass(NamedTuple):
             unwanted=frozenset([*recurrence.sums, "emitted", "events"]),
             owner=self,
             module=self.layer,
+            probes=tuple(probes or ()),
         )
         if isinstance(x, Events) and x.shape.numel() > _DENSE_ELEMENTS:
             changes, held_input = self._encode(x, held_input, lengths)
@@ -108,7 +115,7 @@ class DeltaPass(NamedTuple):
         else:
             encoded, result = engine.run_stack([self._encoding(x, held_input, lengths), call])
             held_input = encoded.state["held"]
-        return result.outputs[0], Carry(
+        return result.outputs[: 1 + len(recurrence.hidden)], Carry(
             [result.state[name].unsqueeze(0) for name in recurrence.hidden],
             held_input.unsqueeze(0),
             result.state["held"].unsqueeze(0),

@@ -1,33 +1,32 @@
 """A cell with its connections and constants."""
 
+import copy
 import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
 from fewfire import engine
 from fewfire._eager import eager
-from fewfire._torch import forward_pre_hooks
 from fewfire.cells import Cell, options
 from fewfire.connections import Connection, Matrix, Shape
 from fewfire.events import Events
-from fewfire.nn import base
-from fewfire.nn.base import Lengths, State
-from fewfire.nn.constants import Learned, fixed, per_unit
+from fewfire.nn import base, directions
+from fewfire.nn.base import REVERSE, Lengths, State
+from fewfire.nn.constants import Learned, fixed, for_each_neuron, per_unit, with_decays
 from fewfire.nn.norm import Norm
+from fewfire.nn.traces import deliver, probes_for, run_weight_hooks
+from fewfire.surrogate import Surrogate, tensors_of
 
 _RESERVED = {"emitted", "seed", "step", "dropped", options.ACTIVITY}
+_OF_BOTH_DIRECTIONS = "cell", "dropout", "cap", "track_activity"
 _PLAIN = float, str
 _NOT_GIVEN: Any = object()
-_WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
 # Initial weights are scaled for this share of active sources, and for no fewer than so many of them.
 _ASSUMED_RATE, _FEWEST_ACTIVE = 0.02, 0.6
 _GAINS = {"input": 1.0, "recurrent": 0.15}  # A weak recurrence leaves the initial activity to the input.
@@ -68,9 +67,16 @@ class Layer(base.SequenceModule):
         cap: the most entries in a step's list. Spikes come first, and the excess is dropped at random
             and counted in `state["dropped"]`. This makes results inexact.
         track_activity: sums what each neuron emits in `state["activity"]`, for `rate_penalty`.
+        bidirectional: adds `reverse`, a layer with its own weights and constants that reads each sample from
+            its end. Its events follow this layer's as further units, so `out_shape` has twice the channels.
+            Its state is `state["reverse"]`. Assigning a constant or a surrogate sets it for both.
         constants: passed to the cell. Each is a number, a tensor or array of one value for each channel
             or neuron, a `Learned`, a parameter, a surrogate or a setting, and is an attribute that can be
             reassigned.
+
+    Weights are `[in, out]`, unlike a `Linear`'s, so torch's initialisers would take the wrong fan-in. Give
+    them the transpose: `torch.nn.init.kaiming_normal_(layer.input_weight.T)`. A convolution's weight has
+    torch's own layout, and needs none.
     """
 
     input_weight: torch.nn.Parameter | None  # [in_features, gates * out_features]
@@ -80,6 +86,14 @@ class Layer(base.SequenceModule):
     _map_shape: Shape = ()  # Of its units, if they have more than one axis.
     _has_norm = False
     _is_built = True
+    bidirectional = False
+    reverse: "Layer"  # The other direction, if it is bidirectional.
+    _decays: Mapping[str, str] = {}  # The names under which the cell reads time constants, as decays.
+    _quiet_cell: Cell | None = None  # A built-in one, which is known to draw no noise.
+    _tried: tuple[Any, bool] = (
+        None,
+        False,
+    )  # The cell and settings that were last tried, and whether they drew.
 
     def __init__(
         self,
@@ -93,6 +107,7 @@ class Layer(base.SequenceModule):
         dropout: float = 0.0,
         cap: int | None = None,
         track_activity: bool = False,
+        bidirectional: bool = False,
         **constants: Any,
     ) -> None:
         super().__init__()
@@ -135,7 +150,27 @@ class Layer(base.SequenceModule):
             else:
                 setattr(self, name, value)
         self._is_built = True
+        if bidirectional:
+            # A surrogate's tensors stay shared, so that a change in place reaches both directions.
+            shared = {
+                id(each): each for each in (cell, *constants.values()) if isinstance(each, Cell | Surrogate)
+            }
+            self.reverse = copy.deepcopy(self, shared)
+            self.bidirectional = True
         self.reset_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        constants = vars(self).get("_constant_names", ())
+        for time, decay in self._decays.items():
+            for wrong, right in (time, decay), (decay, time):
+                if name == wrong and right in constants and name not in constants:
+                    raise AttributeError(
+                        f"this {type(self).__name__} was given {right}, so assigning {name} does nothing; "
+                        f"assign {right}, where {decay} = exp(-1 / {time})"
+                    )
+        super().__setattr__(name, value)
+        if self.bidirectional and (name in constants or name in _OF_BOTH_DIRECTIONS):
+            setattr(self.reverse, name, value)
 
     def __getattr__(self, name: str) -> Any:
         """These are no properties, so that a cell's constant may have one of their names."""
@@ -149,6 +184,10 @@ class Layer(base.SequenceModule):
     @property
     def _shape(self) -> Shape:
         return self._map_shape or (self.out_features,)
+
+    @property
+    def _out_shape(self) -> Shape:
+        return (2 * self._shape[0], *self._shape[1:]) if self.bidirectional else self._shape
 
     def _connection(self, role: str) -> Connection:
         inputs = self.in_features or self.cell.gates * self.out_features
@@ -177,6 +216,8 @@ class Layer(base.SequenceModule):
             self.bias.zero_()
         if self._has_norm:
             self.norm.reset_parameters()
+        if self.bidirectional:
+            self.reverse.reset_parameters()
 
     def _draw_weight(self, role: str, weight: Tensor, fan_in: float) -> None:
         """Under these weights, the potential's fluctuations reach the threshold."""
@@ -198,13 +239,17 @@ class Layer(base.SequenceModule):
 
         A tensor is `[out_features]`, or `[channels]` if it is the same throughout each channel of a map.
         """
-        constants = {}
+        constants, has_times = {}, False
         for name in self._constant_names:
+            has_times = has_times or name in self._decays
             value = getattr(self, name)
             if type(value) in _PLAIN:
                 constants[name] = value
                 continue
-            if isinstance(value, Learned):
+            if isinstance(value, Surrogate):
+                if next(tensors_of(value), None) is not None:
+                    value = for_each_neuron(value, self._shape, self._like())
+            elif isinstance(value, Learned):
                 value = value()
             elif isinstance(value, np.ndarray):  # Assigned in the place of a number.
                 value = fixed(name, value).to(next(self.parameters(), torch.empty(0)))
@@ -213,13 +258,48 @@ class Layer(base.SequenceModule):
             elif isinstance(value, numbers.Real) and not isinstance(value, bool):
                 value = float(value)
             constants[name] = value
-        return constants
+        return with_decays(constants, self._decays) if has_times else constants
+
+    def _draws(self, constants: Mapping[str, Any]) -> bool:
+        """Whether the cell draws noise, which may depend on the settings that it branches on."""
+        if self.cell is self._quiet_cell:
+            return False
+        key = self.cell, [value for value in constants.values() if isinstance(value, str | int | None)]
+        if key != self._tried[0]:
+            like = self._like(torch.empty(0)).new_zeros(1, self.out_features)
+            self._tried = key, engine.draws_noise(self.cell, constants, like)
+        return self._tried[1]
+
+    def _like(self, default: Any = None) -> Any:
+        """A tensor of the type and on the device that it computes with, if it has any."""
+        for name in ("input_weight", "recurrent_weight", *self._constant_names):
+            if isinstance(value := getattr(self, name), Tensor | Learned):
+                return value.raw if isinstance(value, Learned) else value
+        return default
+
+    def initial_state(self, batch: int) -> dict[str, Any]:
+        """As `SequenceModule.initial_state`: a dict of `[batch, ...]` tensors."""
+        x = self._like(torch.empty(0)).new_empty(0, base.check_size("batch", batch), 0)
+        self._draws(self.constants())  # The layout depends on the answer.
+        defaults, state = self._initial_state(x), {}
+        for name, (shape, dtype) in self._state_layout(batch, x.dtype).items():
+            if name != "seed":
+                start = defaults[name]
+                state[name] = (
+                    x.new_zeros(shape, dtype=dtype) if start is None else start.expand(shape).clone()
+                )
+        return {**state, REVERSE: self.reverse.initial_state(batch)} if self.bidirectional else state
 
     @eager
     def forward(
         self, x: Events | Tensor, state: State | None = None, *, lengths: Lengths = None
     ) -> tuple[Any, State]:
         """Returns the cell's events, or its dense output if it emits none, and the new state."""
+        if self.bidirectional:
+            return directions.forward(self, self._checked_input(x, self._like()), state, lengths)
+        return self._forward(x, state, lengths)
+
+    def _forward(self, x: Events | Tensor, state: Any, lengths: Lengths) -> tuple[Any, State]:
         call, state = self._prepare(x, state, lengths)
         result = engine.run(call)
         base.check_backward_hooks(self, result.events)
@@ -228,14 +308,36 @@ class Layer(base.SequenceModule):
 
     @eager
     def trace(
-        self, x: Events | Tensor, state: State | None = None, *, lengths: Lengths = None
+        self,
+        x: Events | Tensor,
+        state: State | None = None,
+        *,
+        lengths: Lengths = None,
+        gradients: bool = False,
     ) -> tuple[Any, State, State]:
-        """As a call, but returns (output, traces, state), with each state variable as `[T, B, N]`."""
-        for hook in forward_pre_hooks(self):  # Without these, the weights would be the last call's.
-            if isinstance(hook, _WEIGHT_HOOKS):
-                hook(self, (x,))
+        """As a call, but returns (output, traces, state), with each state variable as `[T, B, N]`.
+
+        A loss may use the traces. With `gradients=True`, a backward pass leaves in each trace's `grad` all of
+        the gradient that reached that variable at each step.
+
+        Example:
+            spikes, traces, _ = layer.trace(x, gradients=True)
+            spikes[-1].sum().backward()
+            sizes = traces["u"].grad.norm(dim=(1, 2))
+        """
+        x = self._checked_input(x, self._like())
+        probes = probes_for(self.cell.state, x, math.prod(self._out_shape)) if gradients else {}
+        run = directions.trace if self.bidirectional else Layer._trace
+        y, traces, state = run(self, x, state, lengths, list(probes.values()))
+        deliver(probes, traces)
+        return y, traces, state
+
+    def _trace(
+        self, x: Events | Tensor, state: Any, lengths: Lengths, probes: Sequence[Tensor]
+    ) -> tuple[Any, State, State]:
+        run_weight_hooks(self, x)
         call, state = self._prepare(x, state, lengths, traces=True)
-        result = engine.run(call)
+        result = engine.run(call._replace(probes=tuple(probes)))
         state = self._finish(call, result, state, len(x))
         own = len(result.outputs) - len(self.cell.state)
         traces = dict(zip(self.cell.state, result.outputs[own:], strict=True))
@@ -251,7 +353,7 @@ class Layer(base.SequenceModule):
             layout["emitted"] = dense
         if self.track_activity:
             layout |= {options.ACTIVITY: dense, "step": counter}
-        if self.dropout or self.cap is not None:
+        if self.dropout or self.cap is not None or self._tried[1]:
             layout |= {"seed": counter, "step": counter}
         if self.cap is not None:
             layout["dropped"] = ((batch, 2), torch.int64)
@@ -262,25 +364,29 @@ class Layer(base.SequenceModule):
 
     def _initial_state(self, x: Events | Tensor) -> dict[str, Any]:
         """None stands for zeros, which the engine need not be given."""
-        batch = x.shape[1]
-        state: dict[str, Any] = dict.fromkeys(self._state_layout(batch, x.dtype))
-        if "seed" in state:
-            state["seed"] = base.new_seeds(batch, x.device, self.training)
-            state["step"] = torch.zeros_like(state["seed"])
-        return state
+        return dict.fromkeys(self._state_layout(x.shape[1], x.dtype))
 
-    def _check_state(self, state: Any, x: Events | Tensor) -> None:
-        who, layout = type(self).__name__, self._state_layout(x.shape[1], x.dtype)
-        if not isinstance(state, Mapping):
-            raise TypeError(
-                f"{who} expected its state as a dict of {list(layout)}, got {type(state).__name__}"
-            )
-        if "seed" in layout and base.EARLIER_STEPS in state:
-            layout[base.EARLIER_STEPS] = layout["step"]
-        if state.keys() != layout.keys():
-            raise ValueError(f"{who} expected a state with the keys {list(layout)}, got {list(state)}")
-        for name, (shape, dtype) in layout.items():
-            base.check_state_tensor(who, name, state[name], shape, dtype, x.device)
+    def _checked_state(self, given: Any, x: Events | Tensor) -> dict[str, Any]:
+        """With the defaults for what it lacks."""
+        layout = self._state_layout(x.shape[1], x.dtype)
+        state = base.check_state(type(self).__name__, given, layout, x.device)
+        return state if layout.keys() <= state.keys() else self._initial_state(x) | state
+
+    def _checked_input(self, x: Any, like: Tensor | None) -> Events | Tensor:
+        who = type(self).__name__
+        if self._connections:
+            x = base.flattened(who, x, self._connection("input").in_shape)
+        return base.check_input(who, x, self.in_features or self.cell.gates * self.out_features, like)
+
+    def _start(self, given: Any, x: Events | Tensor, draws: bool) -> dict[str, Any]:
+        """Noise is drawn anew in evaluation too, as torch's own is."""
+        state = self._initial_state(x) if given is None else self._checked_state(given, x)
+        if "seed" in state:
+            if state["seed"] is None:
+                state["seed"] = base.new_seeds(x.shape[1], x.device, self.training or draws)
+            if state["step"] is None:
+                state["step"] = torch.zeros_like(state["seed"])
+        return state
 
     def _prepare(
         self, x: Events | Tensor, state: Any, lengths: Lengths, traces: bool = False, follows: bool = False
@@ -292,19 +398,16 @@ class Layer(base.SequenceModule):
         constants, gates = self.constants(), self.cell.gates
         bias: Tensor | None = self.bias
         input, recurrent = self._synapses("input"), self._synapses("recurrent")
-        if synapses := input or recurrent:
-            like: Tensor | None = synapses.parameters["weight"]
-        else:
-            like = next(filter(torch.is_tensor, constants.values()), None)
-        if self._connections and not follows:
-            x = base.flattened(type(self).__name__, x, self._connection("input").in_shape)
-        sources = x.shape[2] if follows else self.in_features or gates * self.out_features
-        x = base.check_input(type(self).__name__, x, sources, like)
+        synapses = input or recurrent
+        like = synapses.parameters["weight"] if synapses else self._like()
+        x = (
+            base.check_input(type(self).__name__, x, x.shape[2], like)
+            if follows
+            else self._checked_input(x, like)
+        )
         checked: Any = lengths if follows else base.check_lengths(lengths, x)
-        if state is None:
-            state = self._initial_state(x)
-        else:
-            self._check_state(state, x)
+        draws = self._draws(constants)
+        state = self._start(state, x, draws)
 
         for each in (input, recurrent) if self._connections and self.training else ():
             if each is not None:
@@ -333,6 +436,11 @@ class Layer(base.SequenceModule):
             dropout = engine.Dropout.of(self.dropout, state["seed"], base.clock(state))
         operands = None if follows else x, state, input, recurrent, state.get("emitted"), checked
         call = engine.Call(cell, constants, self.out_features, *operands, cap, dropout, owner=self, norm=norm)
+        if draws:
+            cell, index, counter = engine.with_noise(cell, state["seed"], base.clock(state), call.units)
+            call = call._replace(
+                cell=cell, constants=constants | index, state=state | counter, unwanted=frozenset(counter)
+            )
         return call, state
 
     def _folded(self, input: engine.Synapses | None) -> tuple[engine.Synapses | None, Tensor | None, Tensor]:
@@ -350,6 +458,8 @@ class Layer(base.SequenceModule):
     ) -> State:
         """The state after the call."""
         new = {**state, **result.state}
+        if call.unwanted:
+            new = {name: value for name, value in new.items() if name not in call.unwanted}
         if result.emitted is not None:
             new["emitted"] = result.emitted
         if result.dropped is not None:
@@ -371,7 +481,9 @@ class Layer(base.SequenceModule):
         }
         recurrent = self._connections.get("recurrent", self.recurrent_weight is not None)
         extras = {"recurrent": recurrent, "bias": self.bias is not None}
-        extras |= {name: getattr(self, name) for name in ("dropout", "cap", "track_activity")}
+        extras |= {
+            name: getattr(self, name) for name in ("dropout", "cap", "track_activity", "bidirectional")
+        }
         settings |= {name: value for name, value in extras.items() if value}
         sizes = f"{self._connections.get('input', self.in_features)}, {self._shape[0]}"
         return ", ".join([sizes, *(f"{k}={v!r}" for k, v in settings.items())])
@@ -383,7 +495,7 @@ def _connection_of(role: str) -> Callable[[Layer], Connection | None]:
 
 _DERIVED: dict[str, Callable[[Layer], Any]] = {
     "in_shape": lambda layer: layer._connection("input").in_shape,
-    "out_shape": lambda layer: layer._shape,
+    "out_shape": lambda layer: layer._out_shape,
     "channels": lambda layer: layer._shape[0],
     "norm": lambda layer: None,
     "input_connection": _connection_of("input"),

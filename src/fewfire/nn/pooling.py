@@ -37,6 +37,9 @@ class Pool2d(base.SequenceModule):
             self._averages, self.in_shape, self.out_shape, self.kernel, self.stride, self.padding
         )
 
+    def initial_state(self, batch: int) -> tuple[()]:
+        return ()
+
     @eager
     def forward(
         self, x: Events | Tensor, state: Any = None, *, lengths: base.Lengths = None

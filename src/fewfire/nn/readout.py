@@ -1,6 +1,7 @@
 """The leaky readout."""
 
 import math
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from fewfire.cells import readout
 from fewfire.connections import Connection
 from fewfire.events import Events
 from fewfire.nn.base import State
-from fewfire.nn.constants import DECAY, Constant, Learned, resolve
+from fewfire.nn.constants import Constant, Learned, decay_or_time, resolve
 from fewfire.nn.layer import Layer, shape_of
-from fewfire.nn.spiking import Learn
+from fewfire.nn.spiking import DEFAULT_BETA, Learn, Time
 
 _CELLS = {
     "mean": readout.SUM,
@@ -25,12 +26,14 @@ _CELLS = {
 
 
 class Readout(Layer):
-    """Leaky integrators that never fire: u = beta u + I.
+    """Leaky integrators that never fire: u = beta u + I, where `tau` in steps gives beta = exp(-1 / tau).
 
     `reduce` is "mean", "max" or "last" of u over time, "softmax" for the sum of each step's softmax, or
     "none" for every step, `[T, B, N]`. A reduction is `[B, N]` and covers every step since the state
     began; it is zero for a sample with no steps.
     """
+
+    _decays = MappingProxyType({"tau": "beta"})
 
     def __init__(
         self,
@@ -38,15 +41,17 @@ class Readout(Layer):
         out_features: int,
         *,
         reduce: str = "mean",
-        beta: Constant | Learned = 0.9,
+        beta: Constant | Learned = DEFAULT_BETA,
+        tau: Time = None,
         bias: bool = False,
         learn: Learn = False,
     ) -> None:
         if reduce not in _CELLS:
             raise ValueError(f"Readout expected reduce to be one of {list(_CELLS)}, got {reduce!r}")
-        constants = resolve(shape_of(in_features, out_features), learn, beta=(beta, DECAY))
+        shape = shape_of(in_features, out_features)
+        constants = resolve(shape, learn, **decay_or_time(shape[0], beta=beta, tau=tau))
         super().__init__(_CELLS[reduce], in_features, out_features, bias=bias, **constants)
-        self._reduce = reduce
+        self._reduce, self._quiet_cell = reduce, self.cell
 
     @property
     def reduce(self) -> str:

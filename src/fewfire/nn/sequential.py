@@ -1,7 +1,8 @@
 """A stack of layers."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,15 +11,20 @@ from torch.nn import BatchNorm1d
 
 from fewfire import engine
 from fewfire._eager import eager
-from fewfire._torch import is_hooked
+from fewfire._torch import children, is_hooked
 from fewfire.events import Events
 from fewfire.nn.base import Lengths, SequenceModule, check_backward_hooks
 from fewfire.nn.layer import Layer
 from fewfire.nn.pooling import Pool2d
+from fewfire.nn.traces import Traces
+
+States = Sequence[Any] | Mapping[str, Any] | None
 
 
 class Sequential(torch.nn.Sequential, SequenceModule):
     """Runs modules in turn. Its state is a tuple with one item for each.
+
+    A call also takes a dict of the states of some modules, by their names. The others start as usual.
 
     A plain torch module gets a dense `[T, B, ...]` tensor, must act on each step alone, and has the empty
     tuple for its state. `BatchNorm1d` normalises each unit over all steps and samples.
@@ -31,11 +37,60 @@ class Sequential(torch.nn.Sequential, SequenceModule):
     def reduces_time(self) -> bool:
         return any(isinstance(module, SequenceModule) and module.reduces_time for module in self)
 
+    def initial_state(self, batch: int) -> tuple[Any, ...]:
+        return tuple(each.initial_state(batch) if isinstance(each, SequenceModule) else () for each in self)
+
     def forward(
-        self, x: Events | Tensor, state: Sequence[Any] | None = None, *, lengths: Lengths = None
+        self, x: Events | Tensor, state: States = None, *, lengths: Lengths = None
     ) -> tuple[Any, tuple[Any, ...]]:
+        return self._run(x, state, lengths, {})
+
+    def trace(
+        self,
+        x: Events | Tensor,
+        state: States = None,
+        *,
+        lengths: Lengths = None,
+        layers: Collection[str] | str | None = None,
+        gradients: bool = False,
+    ) -> tuple[Any, dict[str, Traces], tuple[Any, ...]]:
+        """As a call, but returns (output, traces, state), with what `Layer.trace` gives by each layer's name.
+
+        `traces[name].output` is what that layer returned. `layers` names those to trace, by default all.
+
+        Example:
+            y, traces, _ = model.trace(x)
+            loss = cross_entropy(y, labels) + traces["0"]["u"].square().mean()
+        """
+        able = [name for name, module in children(self).items() if hasattr(module, "trace")]
+        chosen = able if layers is None else [layers] if isinstance(layers, str) else list(layers)
+        if not set(chosen) <= set(able):
+            raise ValueError(f"Sequential expected layers to name some of {able}, got {chosen}")
+        traces: dict[str, Traces] = {}
+
+        def traced(name: str, x: Any, state: Any, lengths: Lengths) -> tuple[Any, Any]:
+            y, found, state = children(self)[name].trace(x, state, lengths=lengths, gradients=gradients)
+            traces[name] = Traces(found, y)
+            return y, state
+
+        stand_ins = {
+            k: functools.partial(traced, name) for k, name in enumerate(children(self)) if name in chosen
+        }
+        y, state = self._run(x, state, lengths, stand_ins)
+        return y, traces, state
+
+    def _run(
+        self, x: Any, state: States, lengths: Lengths, stand_ins: Mapping[int, Callable[..., Any]]
+    ) -> tuple[Any, tuple[Any, ...]]:
+        """`stand_ins` are called in the place of the modules at their positions."""
         if state is None:
             state = [None] * len(self)
+        elif isinstance(state, Mapping):
+            if not state.keys() <= (names := children(self).keys()):
+                raise ValueError(
+                    f"Sequential expected the states of some of {list(names)}, got {list(state)}"
+                )
+            state = [state.get(name) for name in names]
         elif not isinstance(state, tuple | list) or len(state) != len(self):
             got = len(state) if isinstance(state, tuple | list) else type(state).__name__
             raise ValueError(
@@ -52,13 +107,13 @@ class Sequential(torch.nn.Sequential, SequenceModule):
                     raise ValueError("expected a readout that reduces over time to be the last layer")
                 if states:
                     _check_fit(modules[len(states) - 1], module)
-                if len(layers := _fusable(modules[len(states) :])) > 1:
+                if not stand_ins and len(layers := _fusable(modules[len(states) :])) > 1:
                     x, finals = _run_fused(layers, x, state[len(states) :], lengths)
                     states, reduced = states + finals, layers[-1].reduces_time
                     continue
                 if getattr(module, "batch_first", False):
                     raise ValueError("Sequential expected [steps, batch, units] layers, got batch_first=True")
-                x, own = module(x, own, lengths=lengths)
+                x, own = stand_ins.get(len(states), module)(x, own, lengths=lengths)
                 reduced = module.reduces_time
             else:
                 x, own = _on_each_step(module, x.to_dense() if isinstance(x, Events) else x), ()
@@ -80,7 +135,7 @@ def _read_once(lengths: Tensor) -> Tensor:
 
 def _shape(module: torch.nn.Module, name: str) -> tuple[int, ...]:
     if isinstance(module, Layer):
-        return module._shape if name == "out_shape" else module._connection("input").in_shape
+        return module._out_shape if name == "out_shape" else module._connection("input").in_shape
     return getattr(module, name) if isinstance(module, Pool2d) else ()
 
 
@@ -103,6 +158,8 @@ def _fusable(modules: Sequence[torch.nn.Module]) -> list[Any]:
     for module in modules:
         kind = Pool2d if isinstance(module, Pool2d) and fused and isinstance(fused[-1], Layer) else Layer
         if not isinstance(module, kind) or type(module).forward is not kind.forward or is_hooked(module):
+            break
+        if isinstance(module, Layer) and module.bidirectional:
             break
         if fused:
             _check_fit(fused[-1], module)

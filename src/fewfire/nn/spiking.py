@@ -3,10 +3,13 @@
 Each takes the options of `Layer`. A constant is a number, or one value for each channel or neuron. `learn`
 names those to train (True for all), which then stay in range; a number becomes one for each channel. Without
 a convolution, every neuron is a channel.
+
+A decay may be given as a time constant in steps, and is then learned as one: `tau` for beta = exp(-1 / tau),
+`tau_i` for alpha and `tau_a` for rho. A pair (low, high) is drawn uniformly, and learned within that range.
 """
 
-import math
 from collections.abc import Collection, Mapping
+from types import MappingProxyType
 from typing import Any, TypedDict, Unpack
 
 import torch
@@ -14,13 +17,27 @@ from torch import Tensor
 
 from fewfire.cells import Cell, spiking
 from fewfire.connections import Connection
-from fewfire.nn.constants import DECAY, POSITIVE, Constant, Learned, Range, check_range, resolve
+from fewfire.nn.constants import (
+    POSITIVE,
+    TIME,
+    Constant,
+    Default,
+    Learned,
+    Range,
+    check_range,
+    decay_or_time,
+    drawn,
+    resolve,
+    with_decays,
+)
 from fewfire.nn.layer import Layer, shape_of
 from fewfire.surrogate import Boxcar, Surrogate
 
 DEFAULT_SURROGATE = Boxcar()
+DEFAULT_BETA, _DEFAULT_ALPHA, _DEFAULT_RHO = Default(0.9), Default(0.8), Default(0.97)
 
 Learn = bool | Collection[str]
+Time = Constant | Learned | Range | None
 
 
 class Options(TypedDict, total=False):
@@ -30,6 +47,11 @@ class Options(TypedDict, total=False):
     dropout: float
     cap: int | None
     track_activity: bool
+    bidirectional: bool
+
+
+def _channels(in_features: int | Connection | None, out_features: int, options: Options) -> int:
+    return shape_of(in_features, out_features, options.get("recurrent"))[0]
 
 
 def _noise_gain(decay: Constant) -> Tensor:
@@ -39,6 +61,8 @@ def _noise_gain(decay: Constant) -> Tensor:
 
 class Firing(Layer):
     """The checks that all layers with a threshold share."""
+
+    _decays = MappingProxyType({"tau": "beta", "tau_i": "alpha", "tau_a": "rho"})
 
     def __init__(
         self,
@@ -62,6 +86,8 @@ class Firing(Layer):
         options = {name: value for name, value in options.items() if name != "norm" or norm}
         constants = resolve(shape_of(in_features, out_features, options.get("recurrent")), learn, **ranged)
         super().__init__(cell, in_features, out_features, **options, **constants, **settings)
+        for direction in (self, self.reverse) if self.bidirectional else (self,):
+            direction._quiet_cell = cell
 
     def _firing_current(self, constants: Mapping[str, Any]) -> Tensor | float:
         threshold = torch.as_tensor(constants["threshold"])
@@ -76,6 +102,9 @@ class LIF(Firing):
 
     reset="subtract":  u = beta u + I - threshold sg(s)
     reset="zero":      u = beta u (1 - sg(s)) + I
+
+    `tau`, in steps, gives beta = exp(-1 / tau). The other options are those of `Layer`. Weights are
+    `[in, out]`, so torch's initialisers need the transpose: `kaiming_normal_(layer.input_weight.T)`.
     """
 
     def __init__(
@@ -83,14 +112,16 @@ class LIF(Firing):
         in_features: int | Connection | None,
         out_features: int,
         *,
-        beta: Constant | Learned = 0.9,
+        beta: Constant | Learned = DEFAULT_BETA,
+        tau: Time = None,
         threshold: Constant | Learned = 1.0,
         reset: str = "subtract",
         surrogate: Surrogate = DEFAULT_SURROGATE,
         learn: Learn = False,
         **options: Unpack[Options],
     ) -> None:
-        ranged = {"beta": (beta, DECAY), "threshold": (threshold, POSITIVE)}
+        channels = _channels(in_features, out_features, options)
+        ranged = {**decay_or_time(channels, beta=beta, tau=tau), "threshold": (threshold, POSITIVE)}
         super().__init__(
             spiking.LIF, in_features, out_features, options, learn, ranged, reset=reset, surrogate=surrogate
         )
@@ -104,15 +135,22 @@ class CubaLIF(Firing):
         in_features: int | Connection | None,
         out_features: int,
         *,
-        alpha: Constant | Learned = 0.8,
-        beta: Constant | Learned = 0.9,
+        alpha: Constant | Learned = _DEFAULT_ALPHA,
+        tau_i: Time = None,
+        beta: Constant | Learned = DEFAULT_BETA,
+        tau: Time = None,
         threshold: Constant | Learned = 1.0,
         reset: str = "subtract",
         surrogate: Surrogate = DEFAULT_SURROGATE,
         learn: Learn = False,
         **options: Unpack[Options],
     ) -> None:
-        ranged = {"alpha": (alpha, DECAY), "beta": (beta, DECAY), "threshold": (threshold, POSITIVE)}
+        channels = _channels(in_features, out_features, options)
+        ranged = {
+            **decay_or_time(channels, alpha=alpha, tau_i=tau_i),
+            **decay_or_time(channels, beta=beta, tau=tau),
+            "threshold": (threshold, POSITIVE),
+        }
         super().__init__(
             spiking.CUBA_LIF,
             in_features,
@@ -139,8 +177,10 @@ class ALIF(Firing):
         in_features: int | Connection | None,
         out_features: int,
         *,
-        beta: Constant | Learned = 0.9,
-        rho: Constant | Learned = 0.97,
+        beta: Constant | Learned = DEFAULT_BETA,
+        tau: Time = None,
+        rho: Constant | Learned = _DEFAULT_RHO,
+        tau_a: Time = None,
         kappa: Constant | Learned = 0.2,
         threshold: Constant | Learned = 1.0,
         reset: str = "subtract",
@@ -148,9 +188,10 @@ class ALIF(Firing):
         learn: Learn = False,
         **options: Unpack[Options],
     ) -> None:
+        channels = _channels(in_features, out_features, options)
         ranged = {
-            "beta": (beta, DECAY),
-            "rho": (rho, DECAY),
+            **decay_or_time(channels, beta=beta, tau=tau),
+            **decay_or_time(channels, rho=rho, tau_a=tau_a),
             "kappa": (kappa, POSITIVE),
             "threshold": (threshold, POSITIVE),
         }
@@ -185,28 +226,23 @@ class AdLIF(Firing):
         **options: Unpack[Options],
     ) -> None:
         check_range("q", q, POSITIVE)
-        ranged: dict[str, tuple[Any, Range]] = {}
-        for name, value in {"tau_u": tau_u, "tau_w": tau_w, "a": a, "b": b, "threshold": threshold}.items():
-            allowed = (1e-3, math.inf) if name.startswith("tau") else POSITIVE
-            ranged[name] = value, allowed
-            if isinstance(value, tuple | list):
-                if len(value) != 2 or not allowed[0] <= value[0] < value[1] < math.inf:
-                    raise ValueError(
-                        f"expected {name} as (low, high) with {allowed[0]} <= low < high, got {value}"
-                    )
-                channels = shape_of(in_features, out_features, options.get("recurrent"))[0]
-                drawn = torch.empty(channels, dtype=torch.float64).uniform_(*value)
-                ranged[name] = drawn, (value[0], value[1])
+        channels = _channels(in_features, out_features, options)
+        ranged = {
+            name: drawn(name, value, TIME if name.startswith("tau") else POSITIVE, channels)
+            for name, value in {
+                "tau_u": tau_u,
+                "tau_w": tau_w,
+                "a": a,
+                "b": b,
+                "threshold": threshold,
+            }.items()
+        }
         super().__init__(
             spiking.AD_LIF, in_features, out_features, options, learn, ranged, q=q, surrogate=surrogate
         )
 
     def constants(self) -> dict[str, Any]:
-        constants = super().constants()
-        for decay, name in [("alpha", "tau_u"), ("beta", "tau_w")]:
-            tau = constants.pop(name)
-            constants[decay] = torch.exp(-1 / tau) if isinstance(tau, Tensor) else math.exp(-1 / tau)
-        return constants
+        return with_decays(super().constants(), {"tau_u": "alpha", "tau_w": "beta"})
 
     def _potential_gain(self, constants: Mapping[str, Any]) -> Tensor:
         return 0.8 * (1 - constants["alpha"]) * _noise_gain(constants["alpha"])

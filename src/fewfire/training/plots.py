@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ __all__ = [
     "activity_maps",
     "confusion_matrix",
     "delays",
+    "dynamics",
     "learning_curves",
     "operations",
     "prediction",
@@ -211,6 +213,76 @@ def delays(layer: Layer, role: str = "input", *, ax: Axes | None = None) -> Axes
     ax.yaxis.set_major_formatter(_percent)
     ax.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
     return ax
+
+
+def dynamics(
+    spikes: Events | Tensor,
+    traces: Mapping[str, Tensor],
+    units: Sequence[int] = (0,),
+    sample: int = 0,
+    *,
+    axes: Sequence[Axes] | None = None,
+) -> list[Axes]:
+    """One sample's raster, the traces of some units, and any gradients, above one another on one time axis.
+
+    Args:
+        spikes, traces: a layer's output and its `[T, B, N]` traces by name. Each trace gets a panel. Those
+            that have a `grad` share a last one, of its norm over all units at each step, on a log scale.
+        units: the neurons to draw. Their events take their colours in the raster.
+        axes: one for each panel, in the place of a new figure.
+
+    Example:
+        y, traces, _ = model.trace(x, gradients=True)
+        cross_entropy(y, labels).backward()
+        plots.dynamics(traces["0"].output, traces["0"], units=[3, 17])
+    """
+    for name, trace in traces.items():
+        if not isinstance(trace, Tensor):
+            raise TypeError(f"expected one layer's traces, such as traces[{name!r}], got those of a model")
+        if trace.dim() != 3 or len(trace) != len(spikes) or not 0 <= sample < trace.shape[1]:
+            raise ValueError(
+                f"expected {name!r} as [{len(spikes)}, batch, units] with a sample {sample}, "
+                f"got {list(trace.shape)}"
+            )
+        if not all(0 <= unit < trace.shape[2] for unit in units):
+            raise ValueError(f"expected units from 0 to {trace.shape[2] - 1}, got {list(units)}")
+    with warnings.catch_warnings(action="ignore"):  # Torch warns of a missing gradient that is no leaf's.
+        gradients = {name: trace.grad for name, trace in traces.items() if trace.grad is not None}
+    count = 1 + len(traces) + bool(gradients)
+    if axes is None:
+        from matplotlib import pyplot
+
+        axes = list(
+            pyplot.subplots(count, figsize=(8, 1 + 1.5 * count), squeeze=False, layout="constrained")[1].flat
+        )
+    if len(axes) != count:
+        raise ValueError(f"expected {count} axes, one for each panel, got {len(axes)}")
+
+    for line in raster(spikes, sample, ax=axes[0]).lines:
+        line.set_color(_GREY)
+    sent = spikes[:, sample].numpy(force=True) != 0
+    for k, unit in enumerate(units):
+        if isinstance(spikes, Events) and unit < sent.shape[1]:
+            steps = np.flatnonzero(sent[:, unit])
+            axes[0].plot(steps, np.full(len(steps), unit), "|", color=f"C{k}")
+        for ax, (name, trace) in zip(axes[1:], traces.items(), strict=False):
+            ax.plot(
+                trace[:, sample, unit].double().numpy(force=True), color=f"C{k}", lw=1, label=f"unit {unit}"
+            )
+            ax.set_ylabel(name, parse_math=False)
+    for k, (name, gradient) in enumerate(gradients.items()):
+        sizes = gradient[:, sample].cpu().double().norm(dim=1).numpy(force=True)
+        style = ("-", "--", ":", "-.")[k % 4]
+        axes[-1].plot(np.where(sizes > 0, sizes, np.nan), style, color="black", lw=1, label=name)
+        axes[-1].set(ylabel="gradient norm", yscale="log")
+    for ax in axes[1:]:
+        ax.sharex(axes[0])
+        if ax.lines and (ax is axes[1] or (gradients and ax is axes[-1])):
+            ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    for ax in axes:
+        ax.set_xlabel("step" if ax is axes[-1] else "")
+        ax.tick_params(labelbottom=ax is axes[-1])
+    return list(axes)
 
 
 def activity(layers: Layers, *, ax: Axes | None = None) -> Axes:

@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from fewfire.engine.gpu.kernels import tiles
+from fewfire.engine.gpu.kernels import draws, tiles
 from fewfire.engine.tracing import Kernel, Node, Program, Slot
 
 FLAGS_PER_BYTE = 8
@@ -29,6 +29,7 @@ _EXPRESSIONS = {
     "cos": "tl.cos({})",
     "tanh": "tanh({})",
     "sigmoid": "1.0 / (1.0 + tl.exp(-{}))",
+    "uniform": "uniform({}, {}, {}, {})",
     "where": "tl.where({}, {}, {})",
     "lt": "{} < {}",
     "le": "{} <= {}",
@@ -91,6 +92,12 @@ def _jit(definition: str) -> Any:
     name = "step_" + hashlib.sha256(definition.encode()).hexdigest()[:16]
     source, file = f"@triton.jit\ndef {name}{definition}", f"<fewfire {name}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    namespace = {"__name__": __name__, "triton": triton, "tl": tl, "tanh": tiles.tanh}
+    namespace = {
+        "__name__": __name__,
+        "triton": triton,
+        "tl": tl,
+        "tanh": tiles.tanh,
+        "uniform": draws.uniform,
+    }
     exec(compile(source, file, "exec"), namespace)
     return namespace[name]

@@ -1,9 +1,10 @@
 """The elementwise language that cells are traced into.
 
-Floats:  const load add sub mul div neg abs sqrt floor exp log sin cos tanh sigmoid where
+Floats:  const load add sub mul div neg abs sqrt floor exp log sin cos tanh sigmoid where uniform
 Masks:   const load lt le eq and or not
 
-`where` takes a mask and two floats. Comparisons are false for NaN.
+`where` takes a mask and two floats. Comparisons are false for NaN. `uniform` takes four whole numbers, and
+gives the top 24 bits of their `noise.draw_keys` as a fraction.
 """
 
 from collections.abc import Iterable, Mapping

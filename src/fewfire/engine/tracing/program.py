@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fewfire.cells import Cell, Currents
+from fewfire.engine import cell_noise
 from fewfire.engine.tracing.constants import Signature, rebuild
 from fewfire.engine.tracing.cut import choose_saved
 from fewfire.engine.tracing.graph import Kernel, Slot
@@ -63,6 +64,7 @@ def _trace(
     cell: Cell, signature: Signature, recurrent: bool, differentiable: bool, shape: tuple[int, int]
 ) -> Program:
     recorder = Recorder(shape)
+    cell_noise.uniform.set(recorder.uniform)  # For this thread alone.
     graph = recorder.graph
     leaves: dict[Slot, Tensor] = {}
 

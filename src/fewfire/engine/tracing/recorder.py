@@ -43,6 +43,11 @@ class Recorder(DispatchMode):
             raise UnsupportedOperator("it uses a tensor from outside; pass that to the layer as a constant")
         return known[0]
 
+    def uniform(self, low: Tensor, high: Tensor, unit: Tensor, draw: int) -> Tensor:
+        """Stands in for `cell_noise.uniform`."""
+        value = self.value(low).op("uniform", self.value(high), self.value(unit), draw)
+        return self.bind(torch.full_like(low, 0.5), value.node)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__.removesuffix("_")  # An in-place result rebinds its storage.

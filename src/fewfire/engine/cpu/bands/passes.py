@@ -153,6 +153,7 @@ def _statistics(sums: Tensor, norm: Norm, plan: Plan, grid: Grid, lengths: Tenso
     mean = (pivots * counts + totals).sum((0, 1)) / count
     shifts = pivots - mean
     variance = ((squares + shifts * (2 * totals + shifts * counts)).sum((0, 1)) / count).clamp(min=0)
-    norm.running_mean.lerp_(mean.to(norm.running_mean), norm.momentum)
-    norm.running_var.lerp_((variance * count / (count - 1)).to(norm.running_var), norm.momentum)
+    # Like torch's norm, this hides the change from autograd, which may have saved these in another call.
+    norm.running_mean.data.lerp_(mean.to(norm.running_mean), norm.momentum)
+    norm.running_var.data.lerp_((variance * count / (count - 1)).to(norm.running_var), norm.momentum)
     return torch.stack([mean, (variance + norm.eps).rsqrt()])

@@ -1,4 +1,4 @@
-"""exp, log, sin, cos, tanh and sigmoid on float32 vectors, each within 4 units in the last place.
+"""exp, log, sin, cos, tanh and sigmoid on float32 vectors, each within 4 units in the last place, and noise.
 
 exp saturates early: to 0 below -86.5, where the true value is under 3e-38. sin and cos keep that accuracy up
 to a million, and beyond it stay within [-1, 1] and within 1e-16 of their argument's size.
@@ -100,6 +100,20 @@ class VectorMath:
 
     def cos(self, x: Any) -> Any:
         return self.sin(x, half_turns=0.5)
+
+    def uniform(self, *operands: Any) -> Any:
+        """`noise.draw_keys`, whose sums and products wrap at 32 bits as these do."""
+        b, integer = self.builder, self._integer
+        low, high, unit, draw = (b.fptosi(operand, self.ints) for operand in operands)
+
+        def mix(x: Any) -> Any:
+            x = b.mul(b.xor(x, b.lshr(x, integer(16))), integer(0x21F0AAAD))
+            x = b.mul(b.xor(x, b.lshr(x, integer(15))), integer(0x735A2D97))
+            return b.xor(x, b.lshr(x, integer(15)))
+
+        first = mix(b.add(low, b.shl(draw, integer(24))))
+        keys = mix(b.add(mix(b.add(mix(b.add(first, high)), b.mul(unit, integer(0x61C88647)))), first))
+        return b.fmul(b.sitofp(b.lshr(keys, integer(8)), self.floats), self.number(2.0**-24))
 
     def log(self, x: Any) -> Any:
         b = self.builder

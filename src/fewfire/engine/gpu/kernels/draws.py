@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The keys of `engine.noise`, for dropout and caps."""
+"""The keys of `engine.noise`, for dropout, caps and the noise of cells."""
 
 import triton
 import triton.language as tl
@@ -21,6 +21,13 @@ def _mix(x):
 def keys(seed, step, units):
     row_key = _mix(_mix(seed + step) + (seed >> 32))
     return _mix(row_key + units.to(tl.int64) * 0x61C88647)
+
+
+@triton.jit
+def uniform(low, high, unit, draw):
+    first = _mix(low.to(tl.int64) + (draw.to(tl.int64) << 24))
+    key = _mix(_mix(_mix(first + high.to(tl.int64)) + unit.to(tl.int64) * 0x61C88647) + first)
+    return (key >> 8).to(tl.float32) * (1.0 / (1 << 24))
 
 
 @triton.jit
