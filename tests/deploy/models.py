@@ -8,6 +8,7 @@ import torch
 
 import fewfire as ff
 from fewfire import interop, nn
+from fewfire.cells import Cell, Step, fire
 from fewfire.connections import Conv1d, Conv2d, Delays
 from tests.nn.cases import resonator
 
@@ -70,11 +71,30 @@ def delays():
     )
 
 
+def _noisy(state, currents, p):
+    u = p.beta * state.u + currents.total() + p.sigma * torch.randn_like(state.u)
+    spike = fire(u.sin() + (3 * u).floor() / 8 - torch.rand_like(u), p.surrogate)
+    return Step({"u": u * (1 - spike.value)}, spike * p.loudness)
+
+
+class Noisy(nn.Layer):
+    def __init__(self, inputs, units):
+        constants = {"beta": 0.8, "sigma": 0.3, "surrogate": ff.surrogate.Boxcar(torch.rand(units) + 0.5)}
+        super().__init__(Cell(_noisy, ("u",)), inputs, units, recurrent=True, **constants)
+
+    def constants(self):
+        return super().constants() | {"loudness": 2.0 if self.training else 1.0}
+
+
+def noisy():
+    return nn.Sequential(Noisy(6, 18), Noisy(18, 18), nn.Readout(18, 3, tau=4.0, learn=True, reduce="last"))
+
+
 def plain():
     return nn.Sequential(nn.DeltaRNN(5, 7, threshold=0), nn.Readout(7, 2, reduce="none"))
 
 
-BUILDERS = {build.__name__: build for build in (spiking, graded, delta, maps, delays, plain)}
+BUILDERS = {build.__name__: build for build in (spiking, graded, delta, maps, delays, noisy, plain)}
 
 
 @functools.cache
@@ -98,6 +118,8 @@ def case(name):
 def outputs(model, x):
     """What the reference backend returns after each step."""
     model, state, found = copy.deepcopy(model).double().eval(), None, []
+    if isinstance(model[0], Noisy):
+        state = [{"seed": torch.tensor([0])}, {"seed": torch.tensor([1])}, None]
     with ff.backend("reference"):
         for frame in torch.as_tensor(x).double():
             y, state = model(frame[None, None], state)

@@ -139,6 +139,7 @@ def across(state, currents, p):
     ("build", "cause"),
     [
         (lambda: nn.DeltaGRU(4, 4, bidirectional=True), "yet to come"),
+        (lambda: nn.LIF(4, 4, bidirectional=True), "yet to come"),
         (lambda: nn.LIF(4, 4, cap=2), "cap"),
         (lambda: nn.LIF(5, 4), "takes 5 inputs, and gets 4"),
         (lambda: nn.LIF(4, 4).double(), r"model.float\(\)"),

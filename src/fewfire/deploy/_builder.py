@@ -59,7 +59,7 @@ def _check_weight(role: str, weight: Tensor, shape: Sequence[int]) -> None:
 class Builder:
     def __init__(self) -> None:
         self.operations: list[Operation] = []
-        self.prefix = ""
+        self.prefix, self.seeds = "", itertools.count()
         self._names: set[str] = set()
 
     def name(self, wanted: str) -> str:

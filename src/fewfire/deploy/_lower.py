@@ -1,6 +1,5 @@
 """Turns a model, as it is in evaluation, into a plan."""
 
-import copy
 import math
 import operator
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ import torch
 from fewfire import _torch, interop, nn
 from fewfire.cells import RECURRENCES, Cell, Currents, Step, delta, options, readout
 from fewfire.deploy._builder import Builder, gates_of
+from fewfire.deploy._noise import with_noise
 from fewfire.deploy._plan import Buffer, Part, Plan, Pool, Reduce, Window
 
 _TORCH_RECURRENCES = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
@@ -18,11 +18,18 @@ _IDLE = (torch.nn.Identity, torch.nn.Dropout, interop.HeldDropout)
 _CARRY = 2.0**23
 
 
-@torch.no_grad()
 def lower(model: torch.nn.Module) -> Plan:
     """Raises a `ValueError` that names the layer, for whatever a plan cannot do exactly."""
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"expected a model or a run, got {type(model).__name__}")
+    modes = {module: module.training for module in model.modules()}
+    try:
+        return _plan_of(model.eval())  # A layer's constants may depend on its mode.
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+@torch.no_grad()
+def _plan_of(model: torch.nn.Module) -> Plan:
     for name, module in model.named_modules():
         with interop.refusing(_doing(name, module)):
             interop.check_unaltered(module, backward=False)
@@ -114,8 +121,7 @@ def _module(builder: Builder, module: Any, x: Buffer, is_reduced: bool) -> Buffe
             raise ValueError(f"expected dim=-1, which is that of the units, got {module.dim}")
         return _softmax(builder, x, type(module) is torch.nn.LogSoftmax)
     if type(module).__module__ == torch.nn.ReLU.__module__ and not module.state_dict():
-        plain = copy.deepcopy(module).eval()
-        return builder.function("activation", lambda y: plain(y.clone()), x)  # It may work in place.
+        return builder.function("activation", lambda y: module(y.clone()), x)  # It may work in place.
     raise ValueError(
         "only fewfire's layers and pools, and torch's Linear, BatchNorm1d, Dropout, recurrent layers and "
         "activations, in a Sequential, can be stepped"
@@ -128,7 +134,7 @@ def _layer(builder: Builder, layer: nn.Layer, x: Buffer) -> Buffer:
     if layer.cap is not None and layer.cap < layer.out_features:
         raise ValueError("its cap drops spikes at random; set its cap to None")
     units, gates, constants = layer.out_features, layer.cell.gates, layer.constants()
-    emitted, fed_back = None, []
+    emitted, fed_back, draws = None, [], layer._draws(constants)
     if synapses := layer._synapses("input"):
         x = builder.connect("input", x, *synapses, gates * units)
     if synapses := layer._synapses("recurrent"):
@@ -145,6 +151,9 @@ def _layer(builder: Builder, layer: nn.Layer, x: Buffer) -> Buffer:
     cell = options.extend(layer.cell, gain=gain is not None, bias=bias is not None)
 
     state = {name: builder.buffer(name, units, is_state=True) for name in cell.state}
+    if draws:
+        cell, index, counter = with_noise(builder, cell, units)
+        constants, state = constants | index, state | counter
     reduce = layer.reduce if isinstance(layer, nn.Readout) else None
     if reduce in ("mean", "max"):
         steps = _steps_so_far(builder, units)

@@ -9,6 +9,7 @@ import torch
 
 from fewfire import __version__
 from fewfire.deploy._files import PathLike, check_free, named, write_files
+from fewfire.deploy._noise import uniform_bits
 from fewfire.deploy._plan import (
     Buffer,
     Convolve,
@@ -27,6 +28,7 @@ OPSET, IR_VERSION = 18, 8
 MOST_BYTES = 2**31 - 2**24  # Of the weights. A protocol buffer holds 2 GiB.
 # The others have the same name in ONNX, with a capital.
 _OPERATORS = {"lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
+_ON_INTEGERS = {"+": "Add", "*": "Mul", "&": "BitwiseAnd", "^": "BitwiseXor", ">>": "Div"}
 
 
 def to_onnx(model: torch.nn.Module | RunLike, path: PathLike, *, overwrite: bool = False) -> None:
@@ -155,6 +157,8 @@ class _Graph:
             has_batch.append(any(has_batch[arg] for arg in node.args))
             if node.op == "const":
                 values.append(self._name(node.value))
+            elif node.op == "uniform":
+                values.append(self._uniform([values[arg] for arg in node.args]))
             elif node.op != "load":
                 kind = _OPERATORS.get(node.op, node.op.title())
                 values.append(self._node(kind, *(values[arg] for arg in node.args)))
@@ -167,6 +171,15 @@ class _Graph:
             self._values[op.stores[slot.number]] = (
                 values[k] if has_batch[k] else self._spread(values[k], op.units)
             )
+
+    def _uniform(self, arguments: list[str]) -> str:
+        def write(symbol: str, left: str, right: Any) -> str:
+            # ONNX shifts only unsigned types, which runtimes hardly multiply. No value here is negative.
+            return self._node(_ON_INTEGERS[symbol], left, 1 << right if symbol == ">>" else right)
+
+        types = self._onnx.TensorProto
+        bits, factor = uniform_bits(write, [self._node("Cast", each, to=types.INT64) for each in arguments])
+        return self._node("Mul", self._node("Cast", bits, to=types.FLOAT), factor)
 
     def _product(self, op: Product) -> None:
         """A dense product costs no more for the held values than for their changes, and cannot drift."""

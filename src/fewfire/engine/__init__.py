@@ -5,6 +5,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fewfire.engine import noise
 from fewfire.engine.backends import backend, requested_backend
 from fewfire.engine.call import Call, Cap, Dropout, Footprint, Norm, Result, Synapses, running
 from fewfire.engine.cell_noise import UNIT, draws_noise, with_noise

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fewfire.deploy._noise import uniform_bits
 from fewfire.deploy._plan import (
     Buffer,
     Convolve,
@@ -36,7 +37,7 @@ _OPERATORS = {
 _EXPRESSIONS = {name: f"{{}} {symbol} {{}}" for name, symbol in _OPERATORS.items()}
 _EXPRESSIONS |= {name: f"{name}f({{}})" for name in ("sqrt", "floor", "exp", "log", "sin", "cos", "tanh")}
 _EXPRESSIONS |= {"neg": "-{}", "not": "!{}", "abs": "fabsf({})", "where": "{} ? {} : {}"}
-_EXPRESSIONS |= {"sigmoid": "1.0f / (1.0f + expf(-{}))"}
+_EXPRESSIONS |= {"sigmoid": "1.0f / (1.0f + expf(-{}))", "uniform": "uniform({}, {}, {}, {})"}
 
 
 class Function(NamedTuple):
@@ -65,6 +66,22 @@ class Network:
         ]
         self.members += [Member("int", "counters", self._counters)] * bool(self._counters)
         self.output = self._item(Part(plan.output), plan.output.size)
+
+    @staticmethod
+    def uniform() -> list[str]:
+        """The body of the function that draws noise."""
+        lines: list[str] = []
+
+        def write(symbol: str, left: str, right: str | int) -> str:
+            lines.append(
+                f"const unsigned long w{len(lines)} = {left} {symbol} {right}{'ul' * isinstance(right, int)};"
+            )
+            return f"w{len(lines) - 1}"
+
+        bits, factor = uniform_bits(
+            write, [f"(unsigned long){name}" for name in ("low", "high", "unit", "draw")]
+        )
+        return [*lines, f"return (float){bits} * {number(factor)};"]
 
     def _array(self, buffer: Buffer) -> tuple[str, int]:
         """The array that holds it, and where in that it starts."""
@@ -167,6 +184,7 @@ class Network:
         if node.op == "const":
             return str(int(node.value)) if node.is_mask else number(node.value)
         if node.op != "load":
+            self.needs |= {node.op} & {"uniform"}
             if node.op == "eq" and node.args[0] == node.args[1]:  # Compilers take this for a slip.
                 return f"!isnan(v{node.args[0]})"
             return _EXPRESSIONS[node.op].format(*(f"v{arg}" for arg in node.args))
