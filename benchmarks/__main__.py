@@ -25,6 +25,7 @@ BENCHMARKS = {
     "pipeline-speed": ("distributed.pipeline_speed", "two stages beside one process"),
     "pipeline-accuracy": ("distributed.pipeline_accuracy", "what a pipeline's delay costs"),
     "sharding": ("distributed.sharding", "bytes sent and weak scaling"),
+    "stream": ("deploy.stream", "one step of a stream beside the layers and torch"),
     "hardware": ("hardware", "the accelerator's cycles and size"),
     "gpu": ("gpu.run", "checks and times the triton backend"),
     "gpu-compile": ("gpu.compile", "compiles the triton backend's kernels without a GPU"),
