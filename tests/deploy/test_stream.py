@@ -12,6 +12,7 @@ from fewfire import nn
 from fewfire.cells import Cell, Step
 from fewfire.connections import Connection
 from fewfire.deploy import Stream
+from fewfire.engine.cpu.compiler import library
 from tests.deploy import models
 
 
@@ -26,6 +27,16 @@ def test_a_stream_gives_the_models_outputs_and_gives_them_again_after_a_reset(na
     models.assert_equal(found := run(stream, x), expected)
     stream.reset()
     assert found.dtype == np.float32 and (run(stream, x) == found).all() and model.training
+
+
+def test_a_stream_is_right_with_narrow_vectors_too(monkeypatch):
+    host = library.target()
+    if host.lanes == 8:
+        pytest.skip("the other tests already run on narrow vectors")
+    monkeypatch.setattr(library, "target", lambda: host._replace(cpu="haswell", features="+avx2,+fma"))
+    for name in "maps", "delays":
+        model, x, expected = models.case(name)
+        models.assert_equal(run(Stream(model), x), expected)
 
 
 @pytest.mark.parametrize("kind", [torch.nn.GRU, torch.nn.LSTM])
