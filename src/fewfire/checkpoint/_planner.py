@@ -38,7 +38,17 @@ class RemoteMemory:
 
 
 class Plan(NamedTuple):
-    """A schedule, or None for plain backpropagation, and the bytes that it is predicted to need."""
+    """What `fewfire.nn.Checkpointed.plan` predicts for a call.
+
+    Attributes:
+        schedule: The schedule with its sizes, or None for plain backpropagation.
+        memory: The bytes that the forward and backward pass are predicted to add.
+
+    Example:
+        >>> long = ff.nn.Checkpointed(ff.nn.LIF(8, 16), ff.checkpoint.Standard(chunk=10))
+        >>> long.plan(torch.rand(30, 2, 8)).schedule
+        Standard(chunk=10)
+    """
 
     schedule: Schedule | None
     memory: int

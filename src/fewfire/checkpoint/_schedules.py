@@ -84,7 +84,14 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Standard(Schedule):
-    """Keeps a state every `chunk` steps in local memory, and recomputes one chunk at a time."""
+    """Keeps a state every `chunk` steps in local memory, and recomputes one chunk at a time.
+
+    Args:
+        chunk: The steps that run in one call of the model.
+
+    Example:
+        >>> long = ff.nn.Checkpointed(ff.nn.LIF(8, 16), ff.checkpoint.Standard(chunk=500))
+    """
 
     name = "standard"
 
@@ -101,7 +108,18 @@ class Standard(Schedule):
 
 @dataclass(frozen=True)
 class Hierarchical(Schedule):
-    """Sends the states to `store`, `group` of them to a transfer. The last group stays local."""
+    """Sends the states to `store` in groups, which suits a store with a long latency.
+
+    The last group stays in local memory.
+
+    Args:
+        chunk: The steps that run in one call of the model. A state is kept for each chunk.
+        group: The states in one transfer.
+        store: `Disk(folder)` or `Host()`. The default is that of `fewfire.nn.Checkpointed`.
+
+    Example:
+        >>> long = ff.nn.Checkpointed(ff.nn.LIF(8, 16), ff.checkpoint.Hierarchical(chunk=500, group=8))
+    """
 
     name = "hierarchical"
     group: int
@@ -131,7 +149,15 @@ class Hierarchical(Schedule):
 
 @dataclass(frozen=True)
 class Remote(Schedule):
-    """Sends each state to `store` as it is made."""
+    """Sends each state to `store` as it is made, so that local memory holds only one.
+
+    Args:
+        chunk: The steps that run in one call of the model. A state is kept for each chunk.
+        store: `Disk(folder)` or `Host()`. The default is that of `fewfire.nn.Checkpointed`.
+
+    Example:
+        >>> long = ff.nn.Checkpointed(ff.nn.LIF(8, 16), ff.checkpoint.Remote(chunk=500))
+    """
 
     name = "remote"
     store: Store | None = None
@@ -150,7 +176,16 @@ class Remote(Schedule):
 class Double(Schedule):
     """Sends a state to `store` every `segment` steps, and replays a segment to make its local states.
 
-    `segment` is a multiple of `chunk`. The last segment keeps its local states from the forward pass.
+    It stores the least of all schedules, and recomputes most steps twice. The last segment keeps its local
+    states from the forward pass.
+
+    Args:
+        chunk: The steps that run in one call of the model.
+        segment: The steps between two stored states, which must be a multiple of `chunk`.
+        store: `Disk(folder)` or `Host()`. The default is that of `fewfire.nn.Checkpointed`.
+
+    Example:
+        >>> long = ff.nn.Checkpointed(ff.nn.LIF(8, 16), ff.checkpoint.Double(chunk=500, segment=4000))
     """
 
     name = "double"
@@ -195,8 +230,14 @@ class Double(Schedule):
 class Tape(Schedule):
     """Recomputes nothing, but sends all that each chunk's backward pass needs to `store`.
 
-    That is little for spiking layers, which keep three bits for each neuron and step, and much for dense
-    ones.
+    That is little for LIF layers, which keep three bits for each neuron and step, and much for dense ones.
+
+    Args:
+        chunk: The steps that run in one call of the model.
+        store: `Disk(folder)` or `Host()`. The default is that of `fewfire.nn.Checkpointed`.
+
+    Example:
+        >>> long = ff.nn.Checkpointed(ff.nn.LIF(8, 16), ff.checkpoint.Tape(chunk=1000))
     """
 
     name = "tape"

@@ -14,9 +14,20 @@ from fewfire.events import Events, lists
 
 @dataclass(frozen=True)
 class Spans:
-    """An input that is made when it is needed: `read(start, stop)` returns those steps of it.
+    """An input for `fewfire.nn.Checkpointed` that is made a span of time at a time, when it is needed.
 
     Each span is read two or three times, in no fixed order, and must be the same each time.
+
+    Args:
+        read: `read(start, stop)` returns those steps, as `Events`, a tensor or a NumPy array of the shape
+            `[stop - start, B, N]`.
+        steps: The length of the whole input.
+
+    Example:
+        >>> def wave(start, stop):
+        ...     return torch.arange(start, stop).sin().view(-1, 1, 1).expand(-1, 2, 8)
+        >>> long = ff.nn.Checkpointed(ff.nn.Readout(8, 3), ff.checkpoint.Standard(chunk=10))
+        >>> y, state = long(ff.checkpoint.Spans(wave, steps=30))
     """
 
     read: Callable[[int, int], Any]

@@ -19,14 +19,26 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Host:
-    """Main memory, pinned if the model is on a GPU."""
+    """Keeps what a schedule stores in main memory, which is pinned if the model is on a GPU.
+
+    For a model on the CPU this memory counts against the budget, so `Disk` is the default there.
+
+    Example:
+        >>> long = ff.nn.Checkpointed(ff.nn.LIF(8, 16), "remote", store=ff.checkpoint.Host())
+    """
 
 
 @dataclass(frozen=True)
 class Disk:
-    """A temporary file in `folder`, or in the system's folder for those.
+    """Keeps what a schedule stores in one temporary file.
 
     The file has no name, so it goes away with the process even if that is killed.
+
+    Args:
+        folder: Where the file is made. The default is the system's folder for temporary files.
+
+    Example:
+        >>> long = ff.nn.Checkpointed(ff.nn.LIF(8, 16), "remote", store=ff.checkpoint.Disk("."))
     """
 
     folder: str | os.PathLike[str] | None = None

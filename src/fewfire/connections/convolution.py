@@ -110,21 +110,48 @@ class Convolution(Connection):
 
 
 class Conv2d(Convolution):
-    """A convolution of the `(channels, height, width)` map of each step. The layer's size counts channels.
+    """A convolution of the `(channels, height, width)` map of each step.
+
+    The size of the layer that takes it counts channels. The weight has the layout of `torch.nn.Conv2d`. Each
+    size below is one number, or a pair for the height and the width.
 
     Args:
-        shape: of the input.
-        kernel, stride, padding, dilation, groups: as in `torch.nn.Conv2d`, whose layout the weight has.
+        shape: The `(channels, height, width)` of the input at one step.
+        kernel: The size of the window.
+        stride: The distance between windows.
+        padding: The zeros on each side, or "valid" for none, or "same" with a stride of 1.
+        dilation: The distance between the taps of a window.
+        groups: The number of groups that the channels are split into, each of which is convolved alone.
 
     Example:
-        conv = ff.nn.LIF(Conv2d((2, 34, 34), kernel=3, padding=1), 32, norm="batch")
-        conv.out_shape  # (32, 34, 34)
+        >>> conv = ff.nn.LIF(ff.connections.Conv2d((2, 8, 8), kernel=3, padding=1), 4, norm="batch")
+        >>> conv.out_shape
+        (4, 8, 8)
+        >>> spikes, state = conv(torch.rand(5, 2, 2, 8, 8) < 0.1)  # [T, B, channels, height, width]
+        >>> spikes.shape
+        torch.Size([5, 2, 256])
     """
 
     axes = 2
 
 
 class Conv1d(Convolution):
-    """As `Conv2d`, for a `(channels, length)` map such as the bands of a cochlea. Time is not convolved."""
+    """A convolution of the `(channels, length)` map of each step, such as the bands of a cochlea.
+
+    Time is not convolved. The size of the layer that takes it counts channels, and the weight has the layout
+    of `torch.nn.Conv1d`.
+
+    Args:
+        shape: The `(channels, length)` of the input at one step.
+        kernel: The size of the window.
+        stride: The distance between windows.
+        padding: The zeros on each side, or "valid" for none, or "same" with a stride of 1.
+        dilation: The distance between the taps of a window.
+        groups: The number of groups that the channels are split into, each of which is convolved alone.
+
+    Example:
+        >>> ff.nn.LIF(ff.connections.Conv1d((1, 32), kernel=5, stride=2), 8).out_shape
+        (8, 14)
+    """
 
     axes = 1

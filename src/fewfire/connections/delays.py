@@ -17,22 +17,29 @@ LONGEST = 4096  # Steps. Each sample's state holds so many rows of currents.
 
 @dataclass(frozen=True)
 class Delays(Connection):
-    """A matrix with a delay d, in steps. With k = floor(d) and f = d - k,
+    """A matrix whose spikes take a learned number of steps to arrive.
+
+    For a delay d, with k = floor(d) and f = d - k, the currents are::
 
         I[t, i] = sum over j of W[j, i] ((1 - f) x[t - k, j] + f x[t - k - 1, j])
 
-    The layer holds `input_delay`, which starts uniform from 0 to `longest`, and `input_spread`; or the same
-    with `recurrent_`, where a spike takes one step more. Currents on their way are part of its state.
+    The layer holds `input_delay`, which starts uniform from 0 to `longest`, and `input_spread`. As a
+    recurrence it holds the same with `recurrent_`, and a spike takes one step more. Currents that are on
+    their way are part of the layer's state.
 
     Args:
-        sources: the input's width.
-        longest: the upper bound of a delay.
-        per: "synapse" for a delay for each weight, or "source" for one for each input.
-        spread: the first value of s, with which tap k gets a share of max(0, 1 + s - |k - d|). A wide one
-            lets a delay move far. `ff.nn.set_spread` narrows it.
+        sources: The width of the input.
+        longest: The upper bound of a delay, from 1 to 4,096 steps.
+        per: "synapse" gives each weight a delay, `[sources, units]`, and "source" gives each input one,
+            `[sources]`.
+        spread: The first value of s, with which tap k gets a share of `max(0, 1 + s - abs(k - d))`. A wide
+            spread lets a delay move far, and `fewfire.nn.set_spread` narrows it.
 
     Example:
-        late = ff.nn.LIF(Delays(140, longest=24), 256, recurrent=Delays(256, longest=8, per="source"))
+        >>> from fewfire.connections import Delays
+        >>> late = ff.nn.LIF(Delays(8, longest=24), 16, recurrent=Delays(16, longest=8, per="source"))
+        >>> late.input_delay.shape, late.recurrent_delay.shape
+        (torch.Size([8, 16]), torch.Size([16]))
     """
 
     longest: int

@@ -18,7 +18,15 @@ _FIRST_CAPACITY = 1 << 16  # Bytes. Enough for most messages at batch 1, and che
 
 
 class RankError(ConnectionError):
-    """Another rank died, is stuck, or raised an error."""
+    """Another rank died, is stuck, or raised an error. The message names the rank at fault.
+
+    Example:
+        >>> try:
+        ...     results = ff.distributed.launch(work, 2)
+        ... except ff.distributed.RankError as error:
+        ...     print(error)
+        rank 1 died of signal 9 (Killed), perhaps for lack of memory
+    """
 
 
 class Channel:

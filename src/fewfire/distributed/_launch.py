@@ -34,10 +34,27 @@ def launch(
     timeout: float = _membership.TIMEOUT,
     start_method: str = "spawn",
 ) -> list[Result]:
-    """Runs `function(*args)` in new processes that have joined one job, and returns each rank's result.
+    """Runs a function in new processes on this machine, which have joined one job.
 
-    Each gets its own copy of the arguments and an equal share of torch's threads. They talk on the loopback
-    interface only. If one raises, so does this; see `join` for other faults. None outlives the call.
+    Each gets an equal share of torch's threads, and they talk on the loopback interface only. None outlives
+    the call. A script that calls this needs an `if __name__ == "__main__":` guard.
+
+    Args:
+        function: What each rank runs, as `function(*args)`. It must be possible to pickle it.
+        workers: The number of processes, at most 256.
+        *args: The arguments, of which each rank gets its own copy.
+        timeout: The seconds that one rank may keep another waiting.
+        start_method: How `multiprocessing` starts the processes.
+
+    Returns:
+        The result of each rank, in the order of the ranks.
+
+    Raises:
+        RankError: A rank died or got stuck. An error that `function` raises is raised here as it is.
+
+    Example:
+        >>> ff.distributed.launch(torch.distributed.get_rank, 2)
+        [0, 1]
     """
     return supervise(function, workers, args, timeout, start_method, listener=None)
 

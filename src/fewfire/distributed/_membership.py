@@ -38,8 +38,18 @@ _joins = itertools.count()
 def join(timeout: float = TIMEOUT) -> Iterator[None]:
     """Sets up the default process group, on gloo, in a process that `torchrun` started.
 
-    A rank that dies, raises, or keeps another waiting for `timeout` seconds ends the job: the others raise
-    a `RankError` that names it, and a process that is still inside the block after that is ended.
+    A rank that dies, raises, or keeps another waiting ends the job. The others raise a `RankError` that names
+    it, and a process that is still inside the block after that is ended.
+
+    Args:
+        timeout: The seconds that one rank may keep another waiting.
+
+    Returns:
+        A context manager, inside which the process group exists.
+
+    Example:
+        >>> with ff.distributed.join(timeout=60):
+        ...     rank = torch.distributed.get_rank()
     """
     check_timeout(timeout)
     if missing := [name for name in _VARIABLES if not os.environ.get(name)]:

@@ -22,9 +22,25 @@ _REPEATS = 4  # Steps timed for each module. Only the fastest is used, since the
 def balance(
     model: torch.nn.Module, x: Any, stages: int, *, lengths: Lengths = None, group: Group = None
 ) -> list[int]:
-    """How many modules each stage should take, from the time of each one's training step on the batch `x`.
+    """Finds the stages of a `Pipeline` that make its slowest stage fastest.
 
-    It changes nothing. Within a process group every rank must call it, and gets rank 0's answer.
+    It times each module's training step, and changes nothing. Within a process group every rank must call it,
+    and gets rank 0's answer.
+
+    Args:
+        model: The model, as `Pipeline` takes it.
+        x: A typical micro-batch.
+        stages: The number of stages.
+        lengths: The steps of each sample of `x`, `[B]`.
+        group: The process group, if it is not the default one.
+
+    Returns:
+        How many consecutive modules each stage should take.
+
+    Example:
+        >>> model = ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3))
+        >>> ff.distributed.balance(model, torch.rand(5, 2, 8), stages=2)
+        [1, 1]
     """
     count = len(_children(model))
     if check_size("stages", stages) > count:

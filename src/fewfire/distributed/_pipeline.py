@@ -23,19 +23,36 @@ _VERSION = 1
 class Pipeline:
     """Trains consecutive parts of a model at the same time, one on each rank.
 
-    Stage s of S updates after every micro-batch, with a gradient that is 2 (S - 1 - s) updates old.
-    Every rank makes the same calls, with the same model; each trains its own part of it in place.
+    Stage s of S updates after every micro-batch, with a gradient that is 2 (S - 1 - s) updates old. Every
+    rank makes the same calls, with the same model, and trains its own part of it in place.
 
     Args:
-        model: a `fewfire.nn.Sequential`, one inside `Checkpointed`, or a plain `torch.nn.Sequential`.
-        stages: how many of its modules each stage takes; see `balance`.
-        loss: `loss(output, target)`, the mean over a micro-batch.
+        model: A `fewfire.nn.Sequential`, one inside `Checkpointed`, or a plain `torch.nn.Sequential`. A
+            parameter cannot be in two stages.
+        stages: How many of its modules each stage takes, with one stage for each rank. See `balance`.
+        loss: `loss(output, target)` gives the mean over a micro-batch.
         optimizer: `optimizer(parameters, delay)` makes a stage's optimiser. If that has a method
-            `predicted(parameter)`, as `DelayedSGD` does, forward passes use it.
-        stash: backward passes read the weights of their forward pass, rather than the newest.
-        accumulate: fills and drains instead, with one update for this many micro-batches and no delay.
+            `predicted(parameter)`, as `fewfire.optim.DelayedSGD` does, forward passes use it.
+        stash: Whether backward passes read the weights of their forward pass, rather than the newest.
+        accumulate: Fills and drains instead, with one update for this many micro-batches and no delay. That
+            equals SGD on their union.
         penalty: `penalty(state)` joins the loss at each stage that has layers with `track_activity`.
-        simulate: runs all the stages in this process, with the same delays and the same results.
+        simulate: Runs all the stages in this process, with no process group. The weights equal those of real
+            ranks bit for bit, at the same number of threads.
+        group: The process group, if it is not the default one.
+
+    Example:
+        >>> model = ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3))
+        >>> def optimizer(parameters, delay):
+        ...     return ff.optim.DelayedSGD(parameters, 0.01, delay=delay, predict="weights")
+        >>> loss = torch.nn.functional.cross_entropy
+        >>> pipeline = ff.distributed.Pipeline(model, [1, 1], loss, optimizer, simulate=True)
+        >>> for label in range(3):
+        ...     pipeline.step(torch.rand(5, 1, 8), torch.tensor([label]))
+        >>> pipeline.drain().shape
+        torch.Size([3])
+        >>> pipeline.share_weights()
+        >>> pipeline.load_state_dict(pipeline.state_dict())
     """
 
     def __init__(
@@ -84,21 +101,25 @@ class Pipeline:
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        """Those of the stages in this process."""
+        """The optimisers of the stages in this process, for a learning-rate schedule."""
         return [stage.optimizer for stage in self._stages.values() if stage.optimizer is not None]
 
     @property
     def bytes_sent(self) -> int:
-        """By this rank to its neighbours, so far."""
+        """The bytes that this rank has sent to its neighbours so far."""
         return sum(link.sent for worker in self._workers for link in worker.links)
 
     def step(
         self, x: Any = None, target: Any = None, *, lengths: Lengths = None, weight: float | None = None
     ) -> None:
-        """Feeds in one micro-batch. Only the first rank's arguments count, so the others may pass none.
+        """Feeds in one micro-batch. Every rank calls it as often, and only the first one's arguments count.
 
-        With `accumulate`, its loss counts `weight` times in the update's mean; by default once for each
-        sample. For a loss that is a mean over steps, pass their number.
+        Args:
+            x: The model's input, such as `Events` of `[T, B, N]`. Each micro-batch may have its own T and B.
+            target: What `loss` gets beside the output.
+            lengths: The steps of each sample, `[B]`.
+            weight: With `accumulate`, how many times its loss counts in the update's mean. The default is
+                once for each sample. For a loss that is a mean over steps, pass their number.
         """
         batch = self._micro_batch(x, target, lengths) if 0 in self._stages else None
         if batch is not None and weight is not None:
@@ -112,7 +133,11 @@ class Pipeline:
                     worker.finish()
 
     def drain(self) -> Tensor:
-        """Finishes every micro-batch in flight. Returns, on each rank, the losses since the last drain."""
+        """Finishes every micro-batch in flight.
+
+        Returns:
+            On each rank, the loss of each micro-batch since the last drain, as a float64 vector.
+        """
         with self._running():
             for worker in self._workers:
                 worker.announce_end()
@@ -125,7 +150,7 @@ class Pipeline:
         return losses if self._peers is None else self._peers.broadcast(losses, source=self._peers.size - 1)
 
     def share_weights(self) -> None:
-        """Brings every rank's copy of the whole model up to date."""
+        """After a drain, brings every rank's copy of the whole model up to date."""
         self._check_drained("share_weights")
         if self._peers is not None:
             for s, weights in enumerate(self._peers.gather(self._parts[self._peers.rank].state_dict())):
@@ -133,13 +158,21 @@ class Pipeline:
                     self._parts[s].load_state_dict(weights)
 
     def state_dict(self) -> dict[str, Any]:
-        """The weights and optimisers of the stages in this process."""
+        """After a drain, gives what is needed to resume.
+
+        Returns:
+            The weights and optimisers of the stages in this process.
+        """
         self._check_drained("state_dict")
         stages = {s: stage.state_dict() for s, stage in self._stages.items()}
         return {"version": _VERSION, "sizes": self._sizes, "stages": stages}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes this rank's own state, or that of a simulated pipeline."""
+        """Restores the weights and optimisers, when no micro-batch is in flight.
+
+        Args:
+            state: This rank's own `state_dict()`, or that of a simulated pipeline.
+        """
         self._check_drained("load_state_dict")
         if state.get("version") != _VERSION:
             raise ValueError(f"expected a pipeline's state of version {_VERSION}, got {state.get('version')}")

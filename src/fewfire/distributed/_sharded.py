@@ -20,17 +20,30 @@ from fewfire.surrogate import Surrogate, tensors_of
 
 
 class Sharded(nn.SequenceModule):
-    """This rank's neurons of a layer, with their weights, gradients and state.
+    """Holds this rank's neurons of a layer, with their weights, gradients and state.
 
-    Every rank makes the same calls. The input is either the whole input, the same on each, or this rank's
-    part of it from a `Sharded` with `gather=False`.
+    It is called as a layer is, and every rank makes the same calls. The input is either the whole input,
+    which is the same on each rank, or this rank's part of it from a `Sharded` with `gather=False`.
 
     Args:
-        layer: a whole layer, of which this copies its part. Or, so that no rank ever holds the whole, a
+        layer: A whole layer, of which this copies its part. Or, so that no rank ever holds the whole, a
             function that makes a layer of n neurons, such as `lambda n: LIF(700, n, recurrent=True)`.
-        out_features: the neurons on all ranks together, if `layer` is a function.
-        gather: returns the whole layer's events, with which every rank must then do the same. Otherwise
-            returns those of this rank's neurons, for another `Sharded` to read.
+        out_features: The neurons on all ranks together, if `layer` is a function.
+        gather: Whether to return the whole layer's events, with which every rank must then do the same.
+            Otherwise it returns those of this rank's neurons, for another `Sharded` to read.
+        group: The process group, if it is not the default one.
+
+    Attributes:
+        layer: This rank's part, as a plain layer.
+        neurons: The `range` of the whole layer's neurons that this rank holds.
+
+    Example:
+        >>> with ff.distributed.join():
+        ...     wide = ff.distributed.Sharded(lambda n: ff.nn.LIF(8, n), 64)
+        ...     spikes, state = wide(torch.ones(5, 2, 8))  # [5, 2, 64] on every rank
+        ...     potentials = wide.whole(state["u"])  # [2, 64]
+        ...     assert torch.equal(wide.own(potentials), state["u"])
+        ...     plain = wide.whole_layer()
     """
 
     def __init__(
@@ -65,11 +78,18 @@ class Sharded(nn.SequenceModule):
 
     @property
     def bytes_sent(self) -> int:
-        """By this rank, so far."""
+        """The bytes that this rank has sent so far."""
         return self._peers.sent
 
     def own(self, whole: Tensor) -> Tensor:
-        """This rank's columns of a weight, constant or state of the whole layer."""
+        """Cuts out this rank's neurons.
+
+        Args:
+            whole: A weight, constant or state of the whole layer, whose last axis is gates x neurons.
+
+        Returns:
+            This rank's columns of it. A value that all the neurons share is returned as it is.
+        """
         if not is_per_neuron(whole):
             return whole
         return whole.unflatten(-1, (-1, self.out_features))[
@@ -77,7 +97,14 @@ class Sharded(nn.SequenceModule):
         ].flatten(-2)
 
     def whole(self, own: Tensor) -> Tensor:
-        """The inverse of `own`, without history. Every rank must call it."""
+        """Joins the parts of all ranks, as the inverse of `own`. Every rank must call it.
+
+        Args:
+            own: This rank's columns of a weight, constant or state.
+
+        Returns:
+            The whole layer's tensor, without history.
+        """
         if not is_per_neuron(own):
             return own.detach()
         parts = zip(self._peers.gather(own.detach().cpu()), self._widths, strict=True)
@@ -88,7 +115,11 @@ class Sharded(nn.SequenceModule):
         )
 
     def whole_layer(self) -> nn.Layer:
-        """A copy of the plain layer. Every rank must call it."""
+        """Joins the parts of all ranks into one layer. Every rank must call it.
+
+        Returns:
+            A copy of the plain layer.
+        """
         return _resized(self.layer, self.whole, self.out_features)
 
     def initial_state(self, batch: int) -> State:

@@ -12,9 +12,21 @@ from fewfire.distributed._sharded import Sharded, is_per_neuron
 
 
 def shard(model: nn.Sequential, *, group: Group = None) -> nn.Sequential:
-    """A model with this rank's part of each layer that emits events. All ranks must pass the same weights.
+    """Splits each layer of a model that emits events among the ranks.
 
-    The other modules, such as the readout, are shared with `model` and run whole on every rank.
+    Args:
+        model: A `fewfire.nn.Sequential`, which must have the same weights on every rank.
+        group: The process group, if it is not the default one.
+
+    Returns:
+        A model with a `Sharded` in the place of each such layer. The other modules, such as the readout, are
+        shared with `model` and run whole on every rank.
+
+    Example:
+        >>> with ff.distributed.join():
+        ...     torch.manual_seed(0)
+        ...     model = ff.distributed.shard(ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3)))
+        ...     logits, state = model(torch.ones(5, 2, 8))
     """
     if not isinstance(model, nn.Sequential):
         raise TypeError(
@@ -33,7 +45,19 @@ def shard(model: nn.Sequential, *, group: Group = None) -> nn.Sequential:
 
 
 def unshard(model: nn.Sequential) -> nn.Sequential:
-    """The plain model, with whole copies of the sharded layers. Every rank must call it."""
+    """Joins a sharded model again. Every rank must call it.
+
+    Args:
+        model: A `fewfire.nn.Sequential` with `Sharded` layers.
+
+    Returns:
+        The plain model, with whole copies of the sharded layers.
+
+    Example:
+        >>> with ff.distributed.join():
+        ...     model = ff.distributed.shard(ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3)))
+        ...     weights = ff.distributed.unshard(model).state_dict()
+    """
     modules: Any = model._modules.items()
     return nn.Sequential(
         OrderedDict((n, m.whole_layer() if isinstance(m, Sharded) else m) for n, m in modules)
@@ -41,7 +65,20 @@ def unshard(model: nn.Sequential) -> nn.Sequential:
 
 
 def gradient_norm(model: torch.nn.Module) -> Tensor:
-    """The norm of the whole model's gradient, for `clip_grads_with_norm_`. Every rank must call it."""
+    """Gives the norm of a sharded model's whole gradient. Every rank must call it.
+
+    Torch's own functions would see only this rank's part.
+
+    Args:
+        model: Any module that holds `Sharded` layers, after a backward pass.
+
+    Returns:
+        The Euclidean norm as a scalar tensor, which is the same on every rank.
+
+    Example:
+        >>> norm = ff.distributed.gradient_norm(model)
+        >>> torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm)
+    """
     shards = [module for module in model.modules() if isinstance(module, Sharded)]
     split = {p for module in shards for p in module.parameters() if is_per_neuron(p)}
     norms = [_norm([p for p in model.parameters() if p not in split])]

@@ -29,12 +29,18 @@ class Config:
     """The sizes of a core. Only `lanes` and `prefetch` change its timing; the rest are capacities.
 
     Args:
-        lanes: processing elements, and 16-bit values in a memory word.
-        rows: the most rows of W (gates x hidden units).
-        columns: the most columns of W (inputs + hidden units + 1 for the bias).
-        entries: list entries of one sequence that fit on chip.
-        gradient_words: words of G that fit on chip; a sequence needs steps x ceil(rows / lanes).
-        prefetch: reads that may be under way. They hide a latency of up to `prefetch - 3` cycles.
+        lanes: The processing elements, and the 16-bit values in a memory word; at most 256.
+        rows: The most rows of W, which are gates x hidden units; at most 65,536.
+        columns: The most columns of W, which are inputs + hidden units + 1 for the bias; at most 8,192.
+        entries: The list entries of one sequence that fit on the chip; at most 262,144.
+        gradient_words: The words of G that fit on the chip; at most 65,536. A sequence needs steps x
+            ceil(rows / lanes).
+        prefetch: The reads that may be under way, from 4 to 4,096. They hide a latency of up to
+            `prefetch - 3` cycles.
+
+    Example:
+        >>> ff.hardware.Config(lanes=32).blocks(100)
+        4
     """
 
     lanes: int = 16
@@ -50,11 +56,18 @@ class Config:
 
     @property
     def accumulator_bits(self) -> int:
-        """Wide enough that no sequence which fits the core can overflow: a product is at most 2^30."""
+        """A width that no sequence which fits the core can overflow, as a product is at most 2^30."""
         return 2 * DATA_BITS - 1 + max(self.entries, self.rows).bit_length()
 
     def blocks(self, rows: int) -> int:
-        """Memory words in a column of `rows` rows."""
+        """Counts the memory words of one column of W.
+
+        Args:
+            rows: The rows of W.
+
+        Returns:
+            ceil(rows / lanes).
+        """
         return -(-rows // self.lanes)
 
 
@@ -63,8 +76,11 @@ class Memory:
     """A memory that takes at most one read or write a cycle, and answers reads in order.
 
     Args:
-        latency: cycles from an accepted read to its word.
-        stall: the chance that it refuses a request in any one cycle.
+        latency: The cycles from an accepted read to its word, from 0 to 10,000.
+        stall: The chance that it refuses a request in any one cycle, from 0 to 0.99.
+
+    Example:
+        >>> memory = ff.hardware.Memory(latency=100, stall=0.2)
     """
 
     latency: int = 40

@@ -54,7 +54,24 @@ def _runs(*kinds: tuple[np.ndarray, bool, bool, bool]) -> np.ndarray:
 
 
 def estimate(workload: Workload, config: Config | None = None, memory: Memory | None = None) -> Cost:
-    """The cycles and memory words that `workload` costs, on a core large enough to hold it."""
+    """Counts the cycles and memory words of one sequence with the cycle model.
+
+    It equals the simulation to the cycle if the memory never stalls, and gives the mean if it does.
+
+    Args:
+        workload: The sequence.
+        config: The core, whose capacities are ignored. The default is `Config()`.
+        memory: The memory. The default is `Memory()`.
+
+    Returns:
+        The `Cost` of the three products.
+
+    Example:
+        >>> workload = ff.hardware.Workload.random(rows=256, columns=256, steps=64, sparsity=0.9)
+        >>> sparse, dense = ff.hardware.estimate(workload), ff.hardware.estimate(workload.dense())
+        >>> round(dense.cycles / sparse.cycles)
+        10
+    """
     config, memory = config or Config(), memory or Memory()
     blocks = config.blocks(workload.rows)
     counts = count_entries(workload)

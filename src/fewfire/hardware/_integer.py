@@ -17,7 +17,21 @@ def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def compute(workload: Workload) -> Results:
-    """What the core returns for `workload`: exact sums, rounded to nearest (ties up), then saturated."""
+    """Gives the core's results bit for bit, with the integer model.
+
+    The sums are exact. They are then rounded to the nearest, with ties going up, and saturated.
+
+    Args:
+        workload: The sequence.
+
+    Returns:
+        The `Results` of the three products.
+
+    Example:
+        >>> workload = ff.hardware.Workload.random(rows=32, columns=16, steps=10, sparsity=0.8)
+        >>> ff.hardware.compute(workload).sums.shape
+        (10, 32)
+    """
     exact = (
         _product(workload.deltas, workload.weight.T).cumsum(0),
         _product(workload.gradients, workload.weight) * workload.listed,

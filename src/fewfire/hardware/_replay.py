@@ -21,20 +21,27 @@ _Costs = Callable[[Sequence[Workload]], list[Cost]]
 
 @dataclass(frozen=True, kw_only=True)
 class Replay:
-    """One batch. The core runs its sequences one at a time, and costs are their totals.
+    """What `replay` finds for one batch. The core runs its sequences in turn, and costs are their totals.
 
-    Args:
-        workloads: one for each layer and sequence.
-        sparse: their cost, from the cycle model.
-        dense: the cost with every input and hidden unit listed at every step.
-        simulated: (sparse, dense) from the core itself, if a simulator was named.
-        gate_cycles, update_cycles: estimates for what the core leaves out.
-        product_error: |core - float| / |float| for the batch's weight gradient, when the core is given
-            the floating-point step's deltas and G.
-        step_error: the same when all three products of the whole step are in fixed point, on the same lists.
-        free_error: the same when that step also makes its own lists, so that rounding can move a change
+    Attributes:
+        workloads: One `Workload` for each layer and sequence.
+        sparse: Their cost, from the cycle model.
+        dense: The cost with every input and hidden unit listed at every step.
+        simulated: The sparse and the dense cost from the core itself, if a simulator was named.
+        gate_cycles: An estimate for the gates' arithmetic, which the core leaves out.
+        update_cycles: An estimate for the update of the weights, which it also leaves out.
+        product_error: `norm(core - float) / norm(float)` for the batch's weight gradient, when the core is
+            given the floating-point step's deltas and G.
+        step_error: The same when all three products of the whole step are in fixed point, on the same lists.
+        free_error: The same when that step also makes its own lists, so that rounding can move a change
             across the threshold.
-        saturated: whether the core clips any result of `workloads`.
+        saturated: Whether the core clips any result of `workloads`.
+
+    Example:
+        >>> rnn, x = ff.nn.DeltaGRU(8, 16), torch.randn(5, 2, 8)
+        >>> found = ff.hardware.replay(rnn, lambda: rnn(x)[0].square().mean())
+        >>> len(found.workloads)
+        2
     """
 
     workloads: list[Workload]
@@ -107,11 +114,27 @@ def replay(
     *,
     simulator: Simulator | None = None,
 ) -> Replay:
-    """Replays the Delta layers of `model` through the cycle model and the integer model.
+    """Replays the Delta layers of a model on one batch, through the cycle model and the integer model.
 
-    `loss()` runs the model on one batch and returns a scalar. It is called three times and must do the same
-    in each. No parameter or `.grad` changes. With a `simulator`, the batch also runs on the core,
-    enlarged where needed, and every result is compared with the integer model.
+    No parameter or `.grad` changes.
+
+    Args:
+        model: Any module that holds Delta layers.
+        loss: `loss()` runs the model on the batch and returns a scalar. It is called three times, and must do
+            the same in each.
+        config: The core. The default is `Config()`.
+        memory: The memory. The default is `Memory()`.
+        simulator: With "verilator" or "amaranth", the batch also runs on the core, enlarged where needed, and
+            every result is compared with the integer model.
+
+    Returns:
+        A `Replay`, with the costs and the fixed-point errors.
+
+    Example:
+        >>> rnn, x = ff.nn.DeltaGRU(8, 16, threshold=0.2), torch.randn(5, 2, 8)
+        >>> found = ff.hardware.replay(rnn, lambda: rnn(x)[0].square().mean())
+        >>> found.sparse.words < found.dense.words
+        True
     """
     config = config or Config()
     layers = trace(model, loss)

@@ -13,7 +13,18 @@ _MEMORY_CONTENTS = re.compile(r"^ *initial begin\n(?: *\S+ ?\[\d+\] = \d+'h\w+;\
 
 
 def to_verilog(config: Config | None = None) -> str:
-    """One self-contained Verilog-2005 file, whose top module is `fewfire_core`."""
+    """Gives the core as Verilog. It needs the extra `hardware`.
+
+    Args:
+        config: The sizes of the core. The default is `Config()`.
+
+    Returns:
+        The text of one self-contained Verilog-2005 file, whose top module is `fewfire_core`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> written = Path("core.v").write_text(ff.hardware.to_verilog(ff.hardware.Config(lanes=4)))
+    """
     from fewfire.hardware._rtl import build_core  # noqa: I001 - first, as it names the extra that is missing
     from amaranth.back import verilog
 

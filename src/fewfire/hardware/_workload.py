@@ -10,16 +10,21 @@ from fewfire.hardware._config import DATA_MAX, DATA_MIN, MAX_SHIFT, check_intege
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Workload:
-    """The 16-bit operands of one sequence's three products.
+    """The operands of one sequence's three products, as NumPy arrays.
 
     Args:
-        weight: W, `[rows, columns]`.
-        deltas: `[steps, columns]`, zero wherever `listed` is false.
-        listed: `[steps, columns]`, true for the columns that a step uses.
-        gradients: G, `[steps, rows]`.
-        inputs: how many leading columns are known in advance. The others are recurrent: their deltas wait
+        weight: W, as int16 `[rows, columns]`.
+        deltas: The changes, as int16 `[steps, columns]`. They are zero wherever `listed` is false.
+        listed: Booleans of `[steps, columns]`, true for the columns that a step uses.
+        gradients: G, as int16 `[steps, rows]`.
+        inputs: How many leading columns are known in advance. The others are recurrent, so their deltas wait
             for the previous step's sums, and the previous step's G waits for their errors.
-        shifts: the bits that the sums, the errors and the weight gradient drop on leaving the core.
+        shifts: The bits that the sums, the errors and the weight gradient drop on leaving the core.
+
+    Example:
+        >>> workload = ff.hardware.Workload.random(rows=32, columns=16, steps=10, sparsity=0.8)
+        >>> int(workload.listed.sum()), int(workload.dense().listed.sum())
+        (32, 160)
     """
 
     weight: np.ndarray
@@ -49,7 +54,19 @@ class Workload:
     def random(
         cls, rows: int, columns: int, steps: int, *, sparsity: float, inputs: int = 0, seed: int = 0
     ) -> Self:
-        """Random operands. Exactly the share `sparsity` of the deltas, drawn uniformly, is not listed."""
+        """Draws random operands.
+
+        Args:
+            rows: The rows of W.
+            columns: The columns of W.
+            steps: The length of the sequence.
+            sparsity: The exact share of the deltas that is not listed. They are chosen uniformly.
+            inputs: How many leading columns are known in advance.
+            seed: Decides all the draws.
+
+        Returns:
+            A workload whose shifts keep its results in range.
+        """
         if not 0 <= sparsity <= 1:
             raise ValueError(f"sparsity must be from 0 to 1, got {sparsity!r}")
         random = np.random.default_rng(seed)
@@ -70,19 +87,26 @@ class Workload:
         )
 
     def dense(self) -> Self:
-        """The same operands with every column listed at every step."""
+        """Lists every column at every step, for comparison.
+
+        Returns:
+            A workload with the same operands.
+        """
         return replace(self, listed=np.ones_like(self.listed))
 
     @property
     def rows(self) -> int:
+        """The rows of W."""
         return self.weight.shape[0]
 
     @property
     def columns(self) -> int:
+        """The columns of W."""
         return self.weight.shape[1]
 
     @property
     def steps(self) -> int:
+        """The length of the sequence."""
         return self.deltas.shape[0]
 
 
@@ -104,7 +128,19 @@ def count_entries(workload: Workload) -> StepCounts:
 
 
 class Results(NamedTuple):
-    """What leaves the core, as 16-bit integers."""
+    """What leaves the core, as NumPy arrays of int16.
+
+    Attributes:
+        sums: M after each step, `[steps, rows]`.
+        errors: W^T G at the listed columns and zero elsewhere, `[steps, columns]`.
+        weight_gradient: The sum over steps of G delta^T, `[rows, columns]`.
+        saturated: Whether any of those values was clipped.
+
+    Example:
+        >>> workload = ff.hardware.Workload.random(rows=32, columns=16, steps=10, sparsity=0.8)
+        >>> ff.hardware.compute(workload).weight_gradient.shape
+        (32, 16)
+    """
 
     sums: np.ndarray  # M after each step, [steps, rows]
     errors: np.ndarray  # W^T G at the listed columns and zero elsewhere, [steps, columns]
@@ -114,7 +150,19 @@ class Results(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
-    """The cycles of each product, and the words that cross the memory port. Costs add."""
+    """The cycles of each product, and the words that cross the memory port. Costs add with `+`.
+
+    Attributes:
+        forward: The cycles of the forward product.
+        backward: The cycles of the product that gives the errors.
+        weight_gradient: The cycles of the weight gradient.
+        words_read: The words of W that are read.
+        words_written: The words of its gradient that are written.
+
+    Example:
+        >>> (ff.hardware.Cost(forward=10, backward=12) + ff.hardware.Cost(forward=5)).cycles
+        27
+    """
 
     forward: int = 0
     backward: int = 0
@@ -124,10 +172,12 @@ class Cost:
 
     @property
     def cycles(self) -> int:
+        """The cycles of all three products."""
         return self.forward + self.backward + self.weight_gradient
 
     @property
     def words(self) -> int:
+        """The words read and written."""
         return self.words_read + self.words_written
 
     def __add__(self, other: "Cost") -> "Cost":

@@ -26,9 +26,22 @@ _EXPORTED_CELLS = (spiking.LIF, spiking.CUBA_LIF, *_cells.NIR.values())
 
 
 def to_nir(model: torch.nn.Module, path: str | os.PathLike[str] | None = None, *, dt: float) -> Any:
-    """The model in evaluation mode as a `nir.NIRGraph`, also written to `path` if given.
+    """Gives a model, as it is in evaluation mode, as a NIR graph. It needs the extra `nir`.
 
-    `dt` is the length of a step in seconds. Whatever NIR cannot express raises a `ValueError`.
+    Args:
+        model: A layer, or a `fewfire.nn.Sequential`. Its spiking layers need `reset="zero"`.
+        path: A file to write the graph to as well.
+        dt: The length of a step in seconds, which is recorded in the graph.
+
+    Returns:
+        The `nir.NIRGraph`.
+
+    Raises:
+        ValueError: NIR cannot express a module. The message names it and the cause.
+
+    Example:
+        >>> model = ff.nn.Sequential(ff.nn.LIF(8, 16, reset="zero"), ff.nn.Readout(16, 3))
+        >>> graph = ff.interop.to_nir(model, "model.nir", dt=0.001)
     """
     builder = _Builder(check_dt(dt))
     for name, part in model.named_modules():

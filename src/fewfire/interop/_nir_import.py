@@ -42,9 +42,23 @@ class Scale(torch.nn.Module):
 
 
 def from_nir(graph: Any, dt: float | None = None, *, surrogate: Surrogate = DEFAULT_SURROGATE) -> Sequential:
-    """A trainable model from a NIR graph or file. `dt` is needed unless `to_nir` wrote the graph.
+    """Makes a trainable model from a NIR graph, by forward Euler steps. It needs the extra `nir`.
 
-    The model takes and gives flat `[T, B, N]` sequences, and every potential starts at zero.
+    Args:
+        graph: A `nir.NIRGraph`, or the path of a file that holds one.
+        dt: The length of a step in seconds. It is needed unless `to_nir` wrote the graph.
+        surrogate: The surrogate of every spiking layer.
+
+    Returns:
+        A `fewfire.nn.Sequential` that takes and gives flat `[T, B, N]` sequences. Every potential starts at
+        zero.
+
+    Raises:
+        ValueError: The graph has a branch or a node that cannot be imported exactly. The message names it.
+
+    Example:
+        >>> graph = ff.interop.to_nir(ff.nn.Sequential(ff.nn.LIF(8, 16, reset="zero")), dt=0.001)
+        >>> spikes, state = ff.interop.from_nir(graph)(torch.rand(5, 2, 8))
     """
     graph = read(graph) if isinstance(graph, str | os.PathLike) else graph
     if kind_of(graph) != "NIRGraph":

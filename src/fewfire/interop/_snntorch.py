@@ -25,10 +25,26 @@ _UPDATES = {"subtract": "_base_sub", "zero": "_base_zero", "none": "_base_int"}
 def from_snntorch(
     *modules: torch.nn.Module, shape: Sequence[int] | None = None, surrogate: Surrogate | None = None
 ) -> Sequential:
-    """A copy of snnTorch modules, given in the order they run, with the same spikes and gradients.
+    """Copies snnTorch modules into a model with the same spikes and gradients.
 
-    `shape` is that of one input at one step, needed unless a `Linear` comes first. `surrogate` replaces the
-    model's own: a narrow one, such as `Boxcar()`, keeps the spikes and makes the backward pass sparse.
+    Args:
+        *modules: Modules, lists of them or `torch.nn.Sequential` containers, in the order in which they run.
+        shape: The shape of one input at one step. It is needed unless a `Linear` comes first.
+        surrogate: Replaces the model's own. A narrow one, such as `Boxcar()`, keeps the spikes and makes the
+            backward pass sparse.
+
+    Returns:
+        A `fewfire.nn.Sequential` that runs all the steps of a `[T, B, N]` sequence in one call.
+
+    Raises:
+        ValueError: A module cannot be copied exactly. The message names it and the cause.
+
+    Example:
+        >>> import snntorch
+        >>> model = ff.interop.from_snntorch(torch.nn.Linear(8, 16), snntorch.Leaky(beta=0.9))
+        >>> spikes, state = model(torch.rand(5, 2, 8))
+        >>> spikes.shape
+        torch.Size([5, 2, 16])
     """
     neurons = functools.partial(_neurons, surrogate=surrogate)
     return convert(modules, shape, "snntorch", dict.fromkeys(("Leaky", "Synaptic", "RLeaky"), neurons))

@@ -16,7 +16,25 @@ from fewfire.surrogate import ATan, Sigmoid, Surrogate
 def from_spikingjelly(
     *modules: torch.nn.Module, shape: Sequence[int] | None = None, surrogate: Surrogate | None = None
 ) -> Sequential:
-    """A copy of SpikingJelly modules with the same spikes and gradients; see `from_snntorch`."""
+    """Copies SpikingJelly modules into a model with the same spikes and gradients.
+
+    Args:
+        *modules: Modules, lists of them or containers, in the order in which they run.
+        shape: The shape of one input at one step. It is needed unless a `Linear` comes first.
+        surrogate: Replaces the model's own. A narrow one, such as `Boxcar()`, keeps the spikes and makes the
+            backward pass sparse.
+
+    Returns:
+        A `fewfire.nn.Sequential` that runs all the steps of a `[T, B, N]` sequence in one call.
+
+    Raises:
+        ValueError: A module cannot be copied exactly. The message names it and the cause.
+
+    Example:
+        >>> from spikingjelly.activation_based import neuron
+        >>> model = ff.interop.from_spikingjelly(torch.nn.Linear(8, 16), neuron.LIFNode(tau=2.0))
+        >>> spikes, state = model(torch.rand(5, 2, 8))
+    """
     neurons = functools.partial(_neurons, surrogate=surrogate)
     kinds = "LIFNode", "ParametricLIFNode", "IFNode"
     return convert(modules, shape, "spikingjelly", dict.fromkeys(kinds, neurons))

@@ -19,19 +19,34 @@ _LEAST_TO_FUSE = 1 << 14  # Fewer weights stay in cache from one operator to the
 
 
 class DelayedSGD(torch.optim.Optimizer):
-    """Momentum SGD for gradients computed from the weights of `delay` updates ago.
+    """Momentum SGD for gradients that were computed from the weights of `delay` updates ago.
 
-        v = m v + g;   w -= lr (a v + b g)
+    With the gradient g, the velocity v and the momentum m, an update is::
 
-    `delay` describes staleness and creates none. At 0 this is `torch.optim.SGD`. Every argument can
-    differ between parameter groups.
+        v = m v + g
+        w -= lr (a v + b g)
+
+    `delay` describes staleness and creates none. At 0 this is `torch.optim.SGD`. Every argument can differ
+    between parameter groups.
 
     Args:
-        compensate: applies at once what a punctual gradient would have done by now, with a = m^delay and
-            b = (1 - m^delay) / (1 - m). Otherwise a = 1 and b = 0.
-        predict: what `predicted` returns: w - lr delay v for "velocity", w + delay (w - previous w) for
+        params: The parameters, or groups of them, as for any torch optimiser.
+        lr: The learning rate.
+        momentum: m, from 0 up to but not including 1.
+        delay: How many updates old each gradient is.
+        compensate: Whether to apply at once what a punctual gradient would have done by now, with a = m^delay
+            and b = (1 - m^delay) / (1 - m). Otherwise a = 1 and b = 0.
+        predict: What `predicted` returns. It is w - lr delay v for "velocity", w + delay (w - previous w) for
             "weights", and w for None.
-        weight_decay: adds this multiple of w to g.
+        weight_decay: The multiple of w that is added to g.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.ones(1))
+        >>> optimizer = ff.optim.DelayedSGD([weight], lr=0.1, momentum=0, delay=2, predict="weights")
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach(), optimizer.predicted(weight)
+        (tensor([0.9000]), tensor([0.7000]))
     """
 
     def __init__(
@@ -78,7 +93,14 @@ class DelayedSGD(torch.optim.Optimizer):
         return loss
 
     def predicted(self, param: Tensor) -> Tensor:
-        """The weights for a forward pass, detached. Shares memory with `param` if it predicts no change."""
+        """The weights that a forward pass should read.
+
+        Args:
+            param: One of this optimiser's parameters.
+
+        Returns:
+            A detached tensor of its shape, which shares memory with `param` if no change is predicted.
+        """
         if param not in self._group_numbers:
             self._group_numbers = {p: k for k, group in enumerate(self.param_groups) for p in group["params"]}
             if param not in self._group_numbers:
@@ -157,9 +179,23 @@ def _can_fuse(param: Tensor, *others: Tensor) -> bool:
 
 
 def scale_to_batch(lr: float, momentum: float, reference: int, batch: int) -> tuple[float, float]:
-    """The (lr, momentum) for `batch` that match those tuned at the batch size `reference`.
+    """Carries a learning rate and a momentum over to another batch size.
 
     Each sample keeps its total effect on the weights, and momentum keeps its half-life in samples.
+
+    Args:
+        lr: The learning rate that was tuned at the batch size `reference`.
+        momentum: The momentum that was tuned with it.
+        reference: The batch size at which they were tuned.
+        batch: The new batch size.
+
+    Returns:
+        The learning rate and the momentum for `batch`.
+
+    Example:
+        >>> lr, momentum = ff.optim.scale_to_batch(0.1, 0.9, reference=128, batch=8)
+        >>> round(lr, 5), round(momentum, 4)
+        (0.00041, 0.9934)
     """
     _check_momentum(momentum)
     if not (reference > 0 and batch > 0):

@@ -43,13 +43,25 @@ def simulate(
     jitter: float = 0.0,
     seed: int = 0,
 ) -> list[tuple[Results, Cost]]:
-    """Runs the workloads one after another on one core, and gives the results and cost of each.
+    """Runs workloads one after another on one core, cycle by cycle. It needs the extra `hardware`.
 
     Args:
-        config: the core, which must hold every workload. By default `Config()`, enlarged where needed.
-        simulator: "verilator" runs the exported Verilog; "amaranth" needs no compiler, but is slow.
-        jitter: the chance, each cycle, that a memory reply is late or one of the four data channels pauses.
-        seed: of the jitter and the memory's stalls.
+        workloads: The sequences.
+        config: The core, which must hold every workload. The default is `Config()`, enlarged where needed.
+        memory: The memory. The default is `Memory()`.
+        simulator: "verilator" runs the exported Verilog. "amaranth" needs no compiler, but is slow.
+        jitter: The chance, in each cycle, that a memory reply is late or one of the four data channels
+            pauses.
+        seed: Decides the jitter and the memory's stalls.
+
+    Returns:
+        The `Results` and the `Cost` of each workload.
+
+    Example:
+        >>> workload = ff.hardware.Workload.random(rows=8, columns=4, steps=3, sparsity=0.5)
+        >>> [(results, cost)] = ff.hardware.simulate([workload], simulator="amaranth")
+        >>> cost == ff.hardware.estimate(workload)
+        True
     """
     if simulator not in _SIMULATORS:
         raise ValueError(f"simulator must be 'verilator' or 'amaranth', got {simulator!r}")
