@@ -41,12 +41,27 @@ class Lists(NamedTuple):
 class Events(TensorLike):
     """A `[T, B, N]` sequence, stored as a list of (index, value) for each step and sample.
 
-    Values take part in autograd. An entry of value 0 is listed in order to receive a gradient, so no
-    operation prunes one. Make events with `from_dense` or `from_times`.
+    T counts the steps, B the samples and N the units. Values take part in autograd. An entry of value 0 is
+    listed in order to receive a gradient, so no operation prunes one. Make events with `from_dense` or
+    `from_times`.
 
     They can be used as a tensor, with the value and gradient of `to_dense()`. Sums of events, scaling,
-    joining, reversing and spans of time give `Events` again; `sum` and `mean` read the lists; the rest is
-    dense.
+    joining, reversing and spans of time give `Events` again. `sum` and `mean` read the lists, and every other
+    operation is dense.
+
+    Attributes:
+        shape: `[T, B, N]`, as a `torch.Size`.
+
+    Example:
+        >>> x = ff.Events.from_dense(torch.tensor([[[0, 1, 0]], [[0, 0, 2]]]))
+        >>> x
+        Events(shape=[2, 1, 3], listed=2, dtype=torch.float32)
+        >>> (x + x)[1:].to_dense()
+        tensor([[[0., 0., 4.]]])
+        >>> x.sum(0), x.mean()
+        (tensor([[0., 1., 2.]]), tensor(0.5000))
+        >>> x.detach().to(torch.float64).dtype
+        torch.float64
     """
 
     _lists: Lists
@@ -55,7 +70,14 @@ class Events(TensorLike):
     @staticmethod
     @eager
     def from_dense(dense: Tensor) -> Events:
-        """Lists the non-zeros of a `[T, B, N]` tensor, or all of it if it requires grad."""
+        """Lists the non-zeros of a tensor, or all of it if it requires grad.
+
+        Args:
+            dense: A `[T, B, N]` tensor. Booleans and integers become torch's default type of float.
+
+        Returns:
+            Events of the same shape, through which gradients flow back to `dense`.
+        """
         if not isinstance(dense, Tensor):
             raise TypeError(f"expected a real tensor, got {type(dense).__name__}")
         if dense.is_complex() or dense.layout != torch.strided:
@@ -72,10 +94,27 @@ class Events(TensorLike):
     def from_times(
         times: Any, units: Any, size: int, dt: float, t0: float = 0, steps: int | None = None
     ) -> Events:
-        """Counts one recording's events into `[T, 1, size]`, with step = floor((time - t0) / dt).
+        """Counts the events of one recording into steps.
 
-        Times are seconds or integer ticks, in any order, and `dt` and `t0` are in the same unit.
-        Without `steps`, the last event ends the sequence. Events outside it are cropped with a warning.
+        An event falls in step `floor((time - t0) / dt)`. Integer ticks are binned exactly, and a float that
+        rounding left just short of an edge counts as on it. Events before `t0` or after the last step are
+        cropped, with a warning that counts them.
+
+        Args:
+            times: The time of each event, in any order, as seconds or as integer ticks.
+            units: The unit of each event, from 0 to `size - 1`.
+            size: The number of units.
+            dt: The length of a step, in the unit of the times.
+            t0: The time at which step 0 begins.
+            steps: The length of the sequence. By default the last event ends it.
+
+        Returns:
+            Events of the shape `[T, 1, size]`, whose values are counts.
+
+        Example:
+            >>> ff.Events.from_times([0.001, 0.012, 0.012], [0, 1, 1], size=2, dt=0.01).to_dense()[:, 0]
+            tensor([[1., 0.],
+                    [0., 2.]])
         """
         offsets, indices, counts = map(torch.from_numpy, bin_events(times, units, size, dt, t0, steps))
         return from_lists(offsets, indices, counts.to(torch.get_default_dtype()), (len(offsets) - 1, 1, size))
@@ -83,7 +122,20 @@ class Events(TensorLike):
     @staticmethod
     @eager
     def cat(parts: Sequence[Events], dim: int = 0) -> Events:
-        """Joins events along time (0), the batch (1) or the units (2)."""
+        """Joins events, as `torch.cat` does.
+
+        Args:
+            parts: Events whose shapes differ only in `dim`.
+            dim: The axis to join along, which is time (0), the batch (1) or the units (2).
+
+        Returns:
+            The joined events.
+
+        Example:
+            >>> x = ff.Events.from_dense(torch.ones(5, 1, 8))
+            >>> ff.Events.cat([x, x], dim=1).shape
+            torch.Size([5, 2, 8])
+        """
         if dim not in range(-3, 3) or not parts:
             raise ValueError(f"expected at least one part and dim 0, 1 or 2, got {len(parts)} and dim={dim}")
         dim %= 3
@@ -114,14 +166,17 @@ class Events(TensorLike):
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type of the values, which is always one of floats."""
         return self._lists.values.dtype
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the lists."""
         return self._lists.values.device
 
     @property
     def requires_grad(self) -> bool:
+        """Whether the values take part in autograd."""
         return self._lists.values.requires_grad
 
     @property
@@ -179,13 +234,19 @@ class Events(TensorLike):
 
     @eager
     def reverse(self, lengths: Tensor | Sequence[int] | None = None) -> Events:
-        """The events backwards in time, at the cost of the lists. Differentiable.
+        """Turns the events backwards in time, at the cost of the lists. It is differentiable.
 
-        With `lengths`, `[B]`, each sample is reversed within its own length and its padding stays in place.
-        Without them this is `x.flip(0)`.
+        Args:
+            lengths: With these, `[B]`, each sample is reversed within its own length and its padding stays in
+                place. Without them this is `x.flip(0)`.
+
+        Returns:
+            Events of the same shape.
 
         Example:
-            backwards, _ = layer(x.reverse(lengths), lengths=lengths)
+            >>> x = ff.Events.from_dense(torch.tensor([1, 2, 0]).view(3, 1, 1))
+            >>> x.reverse([2]).to_dense().flatten()
+            tensor([2., 1., 0.])
         """
         if lengths is not None:
             (steps, batch, _), lengths = self.shape, torch.as_tensor(lengths, device=self.device)
@@ -202,13 +263,28 @@ class Events(TensorLike):
 
     @eager
     def to_dense(self) -> Tensor:
+        """Builds the dense sequence, anew at each call. It is differentiable.
+
+        Returns:
+            A `[T, B, N]` tensor.
+        """
         return self._sum_into([0, 1, 2])
 
     @eager
     def sum(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, **numpy_names: Any
     ) -> Tensor:
-        """Equals `to_dense().sum(...)`, at the cost of the lists. Differentiable."""
+        """Equals `to_dense().sum(...)`, at the cost of the lists. It is differentiable.
+
+        Args:
+            dim: The axis or axes to sum over. The default is all of them.
+            keepdim: Whether those axes stay, with a size of 1.
+            dtype: The type of the result.
+            **numpy_names: `axis` and `keepdims`, which are NumPy's names for the first two.
+
+        Returns:
+            A dense tensor of the other axes.
+        """
         dim, keepdim = numpy_names.pop("axis", dim), numpy_names.pop("keepdims", keepdim)
         if numpy_names or not (dtype or self.dtype).is_floating_point:
             return torch.sum(self.to_dense(), dim, keepdim, dtype=dtype, **numpy_names)
@@ -223,7 +299,16 @@ class Events(TensorLike):
 
     @eager
     def mean(self, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Tensor:
-        """Equals `to_dense().mean(...)`, at the cost of the lists. Differentiable."""
+        """Equals `to_dense().mean(...)`, at the cost of the lists. It is differentiable.
+
+        Args:
+            *args: `dim` and `keepdim`, as in `sum`.
+            dtype: The type of the result.
+            **kwargs: The same by name.
+
+        Returns:
+            A dense tensor of the other axes.
+        """
         total = self.sum(*args, dtype=torch.promote_types(dtype or self.dtype, torch.float32), **kwargs)
         return total.div_(self.shape.numel() // max(total.numel(), 1)).to(dtype or self.dtype)
 
@@ -249,11 +334,24 @@ class Events(TensorLike):
 
     @eager
     def detach(self) -> Events:
+        """Cuts the events off from autograd.
+
+        Returns:
+            Events that share their memory with these.
+        """
         return with_values(self, self._lists.values.detach())
 
     @eager
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        """As `Tensor.to`. Events hold floats, so any other type gives a dense tensor."""
+        """Moves the events to another device or type.
+
+        Args:
+            *args: A device, a type or both, as in `Tensor.to`.
+            **kwargs: The same by name, and `non_blocking`.
+
+        Returns:
+            Events. They hold floats, so any other type gives a dense tensor.
+        """
         values = self._lists.values.to(*args, **kwargs)
         if not values.is_floating_point():
             return self.to_dense().to(*args, **kwargs)

@@ -28,13 +28,45 @@ __all__ = ["ATan", "Boxcar", "Cutoff", "Sigmoid", "SuperSpike", "Surrogate", "Tr
 
 @dataclass(frozen=True)
 class Surrogate(abc.ABC):
-    """Subclass it as a frozen dataclass. Numeric fields can change without a recompilation."""
+    """The base of all surrogates. Calling one on d gives the slope that the backward pass uses.
+
+    Subclass it as a frozen dataclass. Its numeric fields can then change without a recompilation.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class Bell(ff.surrogate.Surrogate):
+        ...     sigma: float = 0.25
+        ...
+        ...     def derivative(self, d):
+        ...         return torch.exp(-0.5 * (d / self.sigma) ** 2)
+        ...
+        ...     def support(self, d):
+        ...         return d.abs() < 2 * self.sigma
+        >>> Bell()(torch.tensor([0.0, 1.0]))
+        tensor([1., 0.])
+    """
 
     @abc.abstractmethod
     def derivative(self, d: Tensor) -> Tensor:
-        """The slope inside the support; what it returns outside is ignored."""
+        """Gives the slope inside the support. What it returns outside is ignored.
+
+        Args:
+            d: The potential minus the threshold, of any shape.
+
+        Returns:
+            A tensor of that shape.
+        """
 
     def support(self, d: Tensor) -> Tensor:
+        """Says where the slope applies, and so which neurons are listed. By default that is everywhere.
+
+        Args:
+            d: The potential minus the threshold, of any shape.
+
+        Returns:
+            Booleans of that shape.
+        """
         return torch.ones_like(d, dtype=torch.bool)
 
     def __call__(self, d: Tensor) -> Tensor:
@@ -106,7 +138,16 @@ class _PositiveFields(Surrogate):
 
 @dataclass(frozen=True)
 class Boxcar(_PositiveFields):
-    """`height` where |d| < width / 2."""
+    """A constant slope near the threshold, and none elsewhere. It is the default.
+
+    Args:
+        width: The slope applies where `abs(d) < width / 2`.
+        height: The slope there.
+
+    Example:
+        >>> ff.surrogate.Boxcar()(torch.tensor([-1.0, -0.25, 0.0]))
+        tensor([0.0000, 0.5000, 0.5000])
+    """
 
     width: float | Tensor = 1.0
     height: float | Tensor = 0.5
@@ -120,7 +161,16 @@ class Boxcar(_PositiveFields):
 
 @dataclass(frozen=True)
 class Triangle(_PositiveFields):
-    """`height` (1 - 2 |d| / width) where |d| < width / 2."""
+    """A slope of `height (1 - 2 abs(d) / width)` near the threshold, and none elsewhere.
+
+    Args:
+        width: The slope applies where `abs(d) < width / 2`.
+        height: The slope at the threshold.
+
+    Example:
+        >>> ff.surrogate.Triangle()(torch.tensor([-1.0, -0.25, 0.0]))
+        tensor([0.0000, 0.5000, 1.0000])
+    """
 
     width: float | Tensor = 1.0
     height: float | Tensor = 1.0
@@ -134,7 +184,15 @@ class Triangle(_PositiveFields):
 
 @dataclass(frozen=True)
 class SuperSpike(_PositiveFields):
-    """1 / (1 + k |d|)^2."""
+    """A slope of `1 / (1 + k abs(d))^2`. It is nowhere zero, so every neuron is listed.
+
+    Args:
+        k: How steeply the slope falls away from the threshold.
+
+    Example:
+        >>> ff.surrogate.SuperSpike()(torch.tensor([-0.1, 0.0]))
+        tensor([0.2500, 1.0000])
+    """
 
     k: float | Tensor = 10.0
 
@@ -144,7 +202,15 @@ class SuperSpike(_PositiveFields):
 
 @dataclass(frozen=True)
 class ATan(_PositiveFields):
-    """(alpha / 2) / (1 + (pi alpha d / 2)^2)."""
+    """A slope of `(alpha / 2) / (1 + (pi alpha d / 2)^2)`. It is nowhere zero, so every neuron is listed.
+
+    Args:
+        alpha: How narrow and how high the peak is.
+
+    Example:
+        >>> ff.surrogate.ATan()(torch.tensor([-1.0, 0.0]))
+        tensor([0.0920, 1.0000])
+    """
 
     alpha: float | Tensor = 2.0
 
@@ -154,7 +220,15 @@ class ATan(_PositiveFields):
 
 @dataclass(frozen=True)
 class Sigmoid(_PositiveFields):
-    """alpha S(alpha d) (1 - S(alpha d)), with S the logistic function."""
+    """The slope of the logistic function of `alpha d`. It is nowhere zero, so every neuron is listed.
+
+    Args:
+        alpha: How narrow and how high the peak is.
+
+    Example:
+        >>> ff.surrogate.Sigmoid()(torch.tensor([-1.0, 0.0]))
+        tensor([0.0707, 1.0000])
+    """
 
     alpha: float | Tensor = 4.0
 
@@ -165,9 +239,19 @@ class Sigmoid(_PositiveFields):
 
 @dataclass(frozen=True)
 class Cutoff(Surrogate):
-    """Another surrogate, made zero from `below` under the threshold and from `above` over it.
+    """Another surrogate, made zero far from the threshold so that few neurons are listed.
 
     `Cutoff(SuperSpike(), below=0.1)` is the second threshold, at 0.9, of Finkbeiner et al.
+
+    Args:
+        surrogate: The surrogate to cut.
+        below: The slope is zero from this far under the threshold.
+        above: It is also zero from this far over it.
+
+    Example:
+        >>> cut = ff.surrogate.Cutoff(ff.surrogate.SuperSpike(), below=0.1)
+        >>> cut(torch.tensor([-0.2, 0.1]))
+        tensor([0.0000, 0.2500])
     """
 
     surrogate: Surrogate
@@ -187,7 +271,20 @@ class Cutoff(Surrogate):
         return self.surrogate.support(d) & (d > -self.below) & (d < self.above)
 
     def annealed(self, batch: int, start: float = 100.0) -> Cutoff:
-        """The cut for a training batch: `start` at batch 0, then half as far from `below` with each batch."""
+        """Gives the cut for one batch of training. It starts wide, so that no layer begins outside it.
+
+        Args:
+            batch: The number of the batch, from 0.
+            start: The cut at batch 0. Its distance from `below` halves with each batch.
+
+        Returns:
+            A `Cutoff`, to assign to a layer's `surrogate`.
+
+        Example:
+            >>> cut = ff.surrogate.Cutoff(ff.surrogate.SuperSpike(), below=1)
+            >>> [cut.annealed(batch, start=9).below for batch in range(4)]
+            [9.0, 5.0, 3.0, 2.0]
+        """
         below = self.below + (start - self.below) * 0.5**batch
         if isinstance(below, Tensor):
             return dataclasses.replace(self, below=below.nan_to_num(math.inf, math.inf))

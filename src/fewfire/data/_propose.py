@@ -25,9 +25,20 @@ _LEAST_WINDOW = 128  # In audio samples. A shorter one cannot tell the default b
 
 
 def propose(path: str | os.PathLike[str], **given: Any) -> Settings:
-    """Settings that suit the recordings at `path`, where those `given`, such as `time_unit`, are kept.
+    """Looks at your recordings, and proposes settings that suit them.
 
     Each setting follows what most files agree on. A file that stands far outside is named in a warning.
+
+    Args:
+        path: A folder of recordings, a CSV that lists them, or a table.
+        **given: Settings to keep as they are, such as `time_unit="us"`.
+
+    Returns:
+        `Settings` for `load`.
+
+    Example:
+        >>> settings = ff.data.propose("clips")
+        >>> data = ff.data.load(settings, "clips")
     """
     folder, may_group = Path(path).expanduser(), given.get("group") is None
     given = {name: value for name, value in given.items() if value not in ("", None)}

@@ -32,19 +32,19 @@ _ON_INTEGERS = {"+": "Add", "*": "Mul", "&": "BitwiseAnd", "^": "BitwiseXor", ">
 
 
 def to_onnx(model: torch.nn.Module | RunLike, path: PathLike, *, overwrite: bool = False) -> None:
-    """Writes one step of a model, or of a run's, as an ONNX file. It needs the extra `onnx`.
+    """Writes one step of a model as an ONNX file. It needs the extra `onnx`.
 
     The graph takes `input`, `[batch, inputs]`, and `state`, `[batch, size]`, which starts as zeros. It gives
     `output`, `[batch, outputs]`, and `next_state`. All are float32, and its products are dense.
 
     Args:
-        model: as for `Stream`. A run's front end is left out, and its settings go into the file's metadata.
-        path: the file to write.
-        overwrite: allows it to exist.
+        model: A model or a run, as for `Stream`. A run's front end is left out, and its settings go into the
+            file's metadata.
+        path: The file to write.
+        overwrite: Whether it may exist already.
 
     Example:
-        ff.deploy.to_onnx(model, "model.onnx")
-        output, state = onnxruntime.InferenceSession("model.onnx").run(None, {"input": x, "state": state})
+        >>> ff.deploy.to_onnx(ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3)), "model.onnx")
     """
     try:
         import onnx

@@ -15,16 +15,25 @@ class Stream:
     """A frozen copy of a model that keeps its own state, and takes one step at a time without torch.
 
     Its output at a step is what the model, in evaluation mode, would return if the sequence ended there.
-    `inputs` and `outputs` are the widths of a step. `copy.deepcopy` gives a stream at the same point.
+    `copy.deepcopy` gives a stream at the same point.
 
     Args:
-        model: a model of fewfire's layers, or a run. What cannot be stepped exactly raises a `ValueError`
-            that names the layer.
-        time_unit: "s", "ms", "us" or "ns", for the events that `feed` gets, if not that of the run's data.
+        model: A model of fewfire's layers, or a `fewfire.training.Run`.
+        time_unit: "s", "ms", "us" or "ns" for the events that `feed` gets, if it is not that of the run's
+            data.
+
+    Attributes:
+        inputs: The width of a step's input.
+        outputs: The width of its output.
+
+    Raises:
+        ValueError: A layer cannot be stepped exactly. The message names it.
 
     Example:
-        stream = ff.deploy.Stream(model)
-        scores = stream.step(np.zeros(stream.inputs, np.float32))
+        >>> stream = ff.deploy.Stream(ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3)))
+        >>> stream.step(np.ones(8, np.float32)).shape
+        (3,)
+        >>> stream.reset()
     """
 
     def __init__(self, model: torch.nn.Module | RunLike, *, time_unit: str = "") -> None:
@@ -35,27 +44,37 @@ class Stream:
         self._shape = (self.inputs,)
 
     def step(self, frame: ArrayLike) -> np.ndarray:
-        """Takes one step's `[inputs]` numbers, or its map, and returns a new float32 array of `[outputs]`."""
+        """Takes one step.
+
+        Args:
+            frame: That step's `[inputs]` numbers, or its map.
+
+        Returns:
+            A new float32 array of `[outputs]`.
+        """
         machine = self._machine
         machine.input[...] = frame if getattr(frame, "shape", None) == self._shape else self._flat(frame)
         machine.run()
         return machine.output.copy()
 
     def feed(self, chunk: Any, *, until: float | None = None) -> np.ndarray:
-        """Encodes raw input as the run did, and returns the `[steps, outputs]` of the steps it completes.
-
-        A run that predicts numbers gives them in their own units.
+        """Encodes raw input as the run did, and takes the steps that it completes.
 
         Args:
-            chunk: of any length. Audio is mono samples at the run's rate, as floats from -1 to 1 or as int16.
-                Events are a structured array or a dict with the fields t, x and perhaps y and p. A series is
-                `[rows, signals]` in the data's own units.
-            until: for events, says that none before this time is still to come. Otherwise a step is complete
-                only when an event of a later step arrives.
+            chunk: Input of any length. Audio is mono samples at the run's rate, as floats from -1 to 1 or as
+                int16. Events are a structured array or a dict with the fields t, x and perhaps y and p. A
+                series is `[rows, signals]` in the data's own units.
+            until: For events, a time before which no more are to come. Otherwise a step is complete only when
+                an event of a later step arrives.
+
+        Returns:
+            The outputs of those steps, `[steps, outputs]`. A run that predicts numbers gives them in their
+            own units.
 
         Example:
-            for scores in ff.deploy.Stream(run).feed(samples):
-                print(run.classes[scores.argmax()])
+            >>> run = ff.training.load_run("runs/words")
+            >>> for scores in ff.deploy.Stream(run).feed(np.zeros(1600, np.int16)):
+            ...     word = run.classes[scores.argmax()]
         """
         if self._source.settings is None:
             raise ValueError("only a stream made from a run takes raw input; call step, or use Stream(run)")

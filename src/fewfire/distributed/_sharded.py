@@ -123,7 +123,18 @@ class Sharded(nn.SequenceModule):
         return _resized(self.layer, self.whole, self.out_features)
 
     def initial_state(self, batch: int) -> State:
-        """That of this rank's neurons."""
+        """Makes the state that a call begins with.
+
+        Args:
+            batch: The number of samples.
+
+        Returns:
+            A dict of new `[batch, ...]` tensors for this rank's neurons.
+
+        Example:
+            >>> with ff.distributed.join():
+            ...     state = ff.distributed.Sharded(lambda n: ff.nn.LIF(8, n), 64).initial_state(2)
+        """
         return {name: value for name, value in self.layer.initial_state(batch).items() if name != ACTIVITY}
 
     @eager

@@ -50,4 +50,10 @@ class Backend(Protocol):
 
 
 class FallbackWarning(UserWarning):
-    """fewfire is taking a slower path than usual, and says why."""
+    """fewfire is taking a slower path than usual, and says why.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=ff.FallbackWarning):
+        ...     spikes, state = ff.nn.LIF(8, 16)(torch.rand(5, 2, 8))  # A slow path would raise here.
+    """

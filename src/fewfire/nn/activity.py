@@ -19,10 +19,20 @@ from fewfire.nn.norm import keeping_statistics
 
 @eager
 def rate_penalty(source: Any, target: float = 0.0) -> Tensor:
-    """The mean over neurons of (firing rate - target)^2, summed over layers.
+    """A loss that draws each neuron's firing rate towards a target.
 
-    `source` is a layer's `Events`, or the state of a model whose layers have `track_activity=True`. The
-    state leaves out padding and dropout, and covers every call since it began.
+    Args:
+        source: The `Events` of one layer, or the state of a model whose layers have `track_activity=True`.
+            The state leaves out padding and dropout, and covers every call since it began.
+        target: The rate to aim for, in spikes for each neuron and step.
+
+    Returns:
+        The mean over neurons of `(rate - target)^2`, summed over layers, as a scalar tensor.
+
+    Example:
+        >>> model = ff.nn.Sequential(ff.nn.LIF(8, 16, track_activity=True), ff.nn.Readout(16, 3))
+        >>> logits, state = model(torch.rand(5, 2, 8))
+        >>> loss = logits.square().mean() + ff.nn.rate_penalty(state, target=0.03)
     """
     if isinstance(source, Events):
         rates = [source.sum((0, 1)) / max(source.shape[0] * source.shape[1], 1)]
@@ -43,10 +53,27 @@ def tracked(state: Any) -> Iterator[Mapping[str, Tensor]]:
 def calibrate(
     model: torch.nn.Module, x: Events | Tensor, rate: float = 0.05, *, lengths: Lengths = None
 ) -> dict[str, float]:
-    """Rescales each firing layer's input weights, in order, until it fires at `rate` on this batch.
+    """Rescales each firing layer's input weights, in order, until it fires at a given rate on one batch.
 
     A layer with a norm has that norm's weight rescaled instead, and keeps its running statistics.
-    Returns the rate reached by layer name, and raises if a layer cannot come near it.
+
+    Args:
+        model: A layer, or any module that holds layers. It is changed in place.
+        x: A typical batch, `[T, B, N]`.
+        rate: The share of neurons that should fire in a step.
+        lengths: The steps that each sample has in this call, as `[B]` integers from 0 to T.
+
+    Returns:
+        The rate that each layer reached, by its name.
+
+    Raises:
+        ValueError: A layer cannot come within a factor of two of the rate, as when its input is silent.
+
+    Example:
+        >>> model = ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3))
+        >>> rates = ff.nn.calibrate(model, torch.rand(10, 32, 8) < 0.2, rate=0.05)
+        >>> round(rates["0"], 2)
+        0.05
     """
     if not 0 < rate < 1:
         raise ValueError(f"expected a rate between 0 and 1, got {rate}")

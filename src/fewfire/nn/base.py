@@ -25,9 +25,21 @@ _READOUT_STATES = {"u", "total", "rounding", "step"}, {"u", "peak", "step"}, {"u
 
 
 class SequenceModule(torch.nn.Module):
-    """A module called as `y, state = module(x, state=None, *, lengths=None)`.
+    """The base of modules that are called as `y, state = module(x, state=None, *, lengths=None)`.
 
     `Sequential` passes state and lengths to these, and treats any other module as acting on each step alone.
+    Subclass it for a module of your own that has state, or that holds layers.
+
+    Example:
+        >>> class Residual(ff.nn.SequenceModule):
+        ...     def __init__(self, width):
+        ...         super().__init__()
+        ...         self.block = ff.nn.LIF(width, width)
+        ...
+        ...     def forward(self, x, state=None, *, lengths=None):
+        ...         y, state = self.block(x, state, lengths=lengths)
+        ...         return x + y, state
+        >>> y, state = ff.nn.Sequential(ff.nn.LIF(8, 16), Residual(16))(torch.rand(5, 2, 8))
     """
 
     @property
@@ -36,24 +48,44 @@ class SequenceModule(torch.nn.Module):
         return False
 
     def initial_state(self, batch: int) -> Any:
-        """The state that a call on so many samples begins with, in new tensors to change or to learn.
+        """Makes the state that a call begins with, in new tensors to change or to learn.
 
-        It holds no seeds, so each call from it still draws its own dropout and noise. A module of your own
-        gives None, unless it overrides this.
+        It holds no seeds, so each call from it still draws its own dropout and noise.
+
+        Args:
+            batch: The number of samples.
+
+        Returns:
+            The state, in the form that a call returns. A module of your own gives None, unless it overrides
+            this.
 
         Example:
-            state = model.initial_state(32)
-            state[0]["u"].uniform_(0, 1)
-            y, state = model(x, state)
+            >>> model = ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3))
+            >>> state = model.initial_state(2)
+            >>> state[0]["u"] += 0.5
+            >>> logits, state = model(torch.rand(5, 2, 8), state)
         """
         return None
 
 
 def detach(state: Tree, *, restart: bool = False) -> Tree:
-    """The same state without its history, for truncated backpropagation through time.
+    """Cuts the history off a state, for truncated backpropagation through time.
 
-    A readout's reduction and the penalties cover every step since the state began, so each new chunk counts
-    for less in them. `restart=True` starts those totals afresh, and keeps the state of the neurons.
+    Args:
+        state: The state of any layer or model.
+        restart: Whether to start the readout's reduction and the penalties' totals afresh, while the neurons
+            keep their state. Otherwise those cover every step since the state began, so each new chunk counts
+            for less in them.
+
+    Returns:
+        A state of the same form, without history.
+
+    Example:
+        >>> model, state = ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3)), None
+        >>> for chunk in torch.rand(10, 2, 8).split(5):
+        ...     logits, state = model(chunk, state)
+        ...     logits.sum().backward()
+        ...     state = ff.nn.detach(state, restart=True)
     """
     state = pytree.tree_map_only(Tensor, Tensor.detach, state)
     if restart:

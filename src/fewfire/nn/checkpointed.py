@@ -31,14 +31,23 @@ class Checkpointed(SequenceModule):
     Outputs, state and gradients are those of the model itself, up to rounding.
 
     Args:
-        module: any module called as `y, state = module(x, state)`, for which a sequence in pieces equals the
-            whole. It stays available as `.module`.
+        module: Any module that is called as `y, state = module(x, state)`, for which a sequence in pieces
+            equals the whole. It stays available as `.module`.
         schedule: "standard", "remote", "hierarchical", "double" or "tape", whose sizes are then chosen for
             each call, or an object such as `fewfire.checkpoint.Double(chunk=500, segment=4000)`.
-        memory: the most that a forward and backward pass may add, as bytes or text such as "256MB". Without
-            `schedule`, the fastest one that fits is taken, which may be a plain call.
-        store: the remote memory, `fewfire.checkpoint.Disk(folder)` or `Host()`. The default is the disk for
-            a model on the CPU, and host memory for one on a GPU.
+        memory: The most that a forward and backward pass may add, as bytes or as text such as "256MB".
+            Without `schedule`, the fastest one that fits is taken, which may be a plain call.
+        store: The remote memory, `fewfire.checkpoint.Disk(folder)` or `Host()`. The default is the disk for a
+            model on the CPU, and host memory for one on a GPU.
+
+    Example:
+        >>> model = ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3))
+        >>> long, x = ff.nn.Checkpointed(model, memory="128MB"), torch.rand(30, 2, 8)
+        >>> logits, state = long(x)
+        >>> logits.sum().backward()
+        >>> long.plan(x).schedule is None  # So short a sequence fits as it is.
+        True
+        >>> logits, traces, state = long.trace(x)
     """
 
     def __init__(
@@ -79,11 +88,21 @@ class Checkpointed(SequenceModule):
     def forward(
         self, x: Any, state: Any = None, *, lengths: Lengths = None, loss: Loss | None = None
     ) -> tuple[Any, Any]:
-        """Returns the model's output and final state.
+        """Runs the model over a sequence of any length.
 
-        `x` is `Events`, a tensor, or anything with `len(x)` and `x[start:stop]`, which is read a span at a
-        time. With `loss`, the first result is the sum of `loss(y, span)` over the chunks, where `y` is the
-        output for the slice `span` of time; no output for the whole sequence is then kept.
+        Args:
+            x: `Events`, a tensor, or anything with `len(x)` and `x[start:stop]`, which is read a span at a
+                time. See `fewfire.checkpoint.Spans`.
+            state: The model's state to start from.
+            lengths: The steps that each sample has in this call, as `[B]` integers from 0 to T.
+            loss: `loss(y, span)` scores the output `y` for the slice `span` of time, and should sum over its
+                steps. No output for the whole sequence is then kept.
+
+        Returns:
+            The model's output, or with `loss` the sum of that over the chunks, and the final state.
+
+        Raises:
+            ValueError: No schedule fits the budget. The message names the least that would.
         """
         problem = self._problem(x, lengths, loss)
         with contextlib.nullcontext() if self._checked else checking_stepwise(self.module):
@@ -96,14 +115,32 @@ class Checkpointed(SequenceModule):
         return self.module.initial_state(batch) if isinstance(self.module, SequenceModule) else None
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
-        """That of the model itself. Traces hold every step, so there is no memory to be saved."""
+        """Traces the model itself, without checkpoints. Traces hold every step, so no memory could be saved.
+
+        Args:
+            *args: As for the model's own `trace`.
+            **kwargs: The same by name.
+
+        Returns:
+            The output, the traces and the new state.
+        """
         if not callable(trace := getattr(self.module, "trace", None)):
             raise TypeError(f"Checkpointed cannot trace {type(self.module).__name__}, which has no trace")
         return trace(*args, **kwargs)
 
     @eager
     def plan(self, x: Any, state: Any = None, *, lengths: Lengths = None, loss: Loss | None = None) -> Plan:
-        """The schedule that this call would take, and the bytes that it is predicted to need."""
+        """Finds the schedule that a call would take, without running all of it.
+
+        Args:
+            x: The input, as in `forward`.
+            state: The state to start from.
+            lengths: The steps that each sample has in this call, as `[B]` integers from 0 to T.
+            loss: The loss of each chunk, as in `forward`.
+
+        Returns:
+            A `fewfire.checkpoint.Plan`, with the schedule and the bytes that it is predicted to need.
+        """
         return self._budget.plan(self._problem(x, lengths, loss), state)
 
     def _problem(self, x: Any, lengths: Lengths, loss: Loss | None) -> Problem:

@@ -25,13 +25,22 @@ class Default(float):
 
 
 class Learned(torch.nn.Module):
-    """A learnable constant that no update can move out of [low, high]. Call it for its value.
+    """A learnable constant that no update can move out of its range. Call it for its value.
 
-    The parameter is `raw`: the value is low + (high - low) sigmoid(raw), or low + softplus(raw) without
-    an upper bound. A value on a bound starts just inside it, where it has a gradient.
+    The parameter is `raw`. The value is `low + (high - low) sigmoid(raw)`, or `low + softplus(raw)` without
+    an upper bound. A value on a bound starts just inside it, where it has a gradient. The range is saved as
+    `bounds`, and loaded with `raw`.
 
-    A number, as in `Learned(10.0, 1, 100)`, is one value for the whole layer. For one in each neuron, give
-    a tensor or an array of that many. The range is saved as `bounds`, and loaded with `raw`.
+    Args:
+        value: The first value. A number is one value for the whole layer. For one in each neuron or channel,
+            give a tensor or an array of that many.
+        low: The lower bound, which is finite.
+        high: The upper bound.
+
+    Example:
+        >>> layer = ff.nn.LIF(8, 16, tau=ff.nn.Learned(10.0, low=1, high=100))
+        >>> round(layer.tau().item())
+        10
     """
 
     def __init__(self, value: Constant, low: float = 0.0, high: float = math.inf) -> None:

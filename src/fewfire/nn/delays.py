@@ -8,10 +8,18 @@ from fewfire.nn.layer import Layer
 
 
 def set_spread(model: torch.nn.Module, spread: float) -> None:
-    """Smears every delay over so many steps to each side. Training starts wide, and narrows it to 0.
+    """Smears every delay of a model over some steps to each side.
+
+    Training starts with a wide spread, which lets delays move far, and narrows it to 0.
+
+    Args:
+        model: A layer with `fewfire.connections.Delays`, or any module that holds one.
+        spread: The steps to each side.
 
     Example:
-        ff.nn.set_spread(model, 12 * max(0, 1 - 4 * epoch / epochs))
+        >>> layer = ff.nn.LIF(ff.connections.Delays(8, longest=24), 16)
+        >>> for epoch in range(20):
+        ...     ff.nn.set_spread(layer, 12 * max(0, 1 - epoch / 10))
     """
     spread = Delays.check_spread(spread)
     for _, _, own in _delays(model):
@@ -20,7 +28,18 @@ def set_spread(model: torch.nn.Module, spread: float) -> None:
 
 @torch.no_grad()
 def round_delays(model: torch.nn.Module) -> None:
-    """Makes every delay a whole number of steps, in place, and its spread 0, as chips and NIR need them."""
+    """Makes every delay a whole number of steps, and its spread 0, as chips and NIR need them.
+
+    Args:
+        model: A layer with `fewfire.connections.Delays`, or any module that holds one. It is changed in
+            place.
+
+    Example:
+        >>> layer = ff.nn.LIF(ff.connections.Delays(8, longest=24), 16)
+        >>> ff.nn.round_delays(layer)
+        >>> bool(layer.input_delay.frac().any())
+        False
+    """
     for connection, delay, spread in _delays(model):
         delay.round_().clamp_(0, connection.longest)
         spread.zero_()

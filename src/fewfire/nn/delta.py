@@ -25,18 +25,7 @@ _STREAM_MEMORY = {"held_input_l0", "held_hidden_l0"}
 
 
 class DeltaBase(base.SequenceModule):
-    """A recurrent layer that multiplies only the inputs and hidden units that have changed enough.
-
-    It takes the arguments, state-dict keys and inputs of its `torch.nn` namesake, and equals it at
-    threshold 0. The returned state reads as torch's, and also holds the values last sent, so a sequence run
-    in pieces equals the whole. A plain `h` or `(h, c)` is accepted too; nothing has then been sent, and
-    None for either is zeros.
-
-    Args:
-        threshold: the least change that is sent. It is also an attribute, and can change after training.
-        input_threshold, hidden_threshold: override it for each layer's input or its hidden units.
-        track_activity: sums the size of the hidden changes in the state, for `delta_penalty`.
-    """
+    """What `DeltaLSTM`, `DeltaGRU` and `DeltaRNN` share: torch's arguments, forms of input and state."""
 
     _recurrence: str
 
@@ -105,6 +94,11 @@ class DeltaBase(base.SequenceModule):
         self.input_threshold, self.hidden_threshold = value if isinstance(value, tuple) else (value, value)
 
     def reset_parameters(self) -> None:
+        """Draws the weights and biases anew, as torch's layers do.
+
+        Example:
+            >>> ff.nn.DeltaGRU(8, 16).reset_parameters()
+        """
         bound = 1 / math.sqrt(self.hidden_size)
         for parameter in self.parameters():
             torch.nn.init.uniform_(parameter, -bound, bound)
@@ -113,7 +107,18 @@ class DeltaBase(base.SequenceModule):
         """Does nothing; programs written for torch's layers call it."""
 
     def initial_state(self, batch: int) -> Any:
-        """As `SequenceModule.initial_state`: torch's `h` or `(h, c)`, each `[passes, batch, hidden_size]`."""
+        """Makes the state that a call begins with, as `SequenceModule.initial_state` does.
+
+        Args:
+            batch: The number of samples.
+
+        Returns:
+            Torch's `h` or `(h, c)`, each as zeros of `[layers * directions, batch, hidden_size]`.
+
+        Example:
+            >>> ff.nn.DeltaGRU(8, 16).initial_state(2).shape
+            torch.Size([1, 2, 16])
+        """
         shape = len(self._input_widths), base.check_size("batch", batch), self.hidden_size
         hidden = tuple(self._weights("_l0")[0].new_zeros(shape) for _ in RECURRENCES[self._recurrence].hidden)
         return hidden if len(hidden) > 1 else hidden[0]
@@ -122,9 +127,23 @@ class DeltaBase(base.SequenceModule):
     def trace(
         self, x: Any, state: Any = None, *, lengths: Lengths = None, gradients: bool = False
     ) -> tuple[Any, State, Any]:
-        """As `Layer.trace`, for "h" and an LSTM's "c". With several layers they are "h_l0", "h_l1" and so on.
+        """Runs the layer as a call does, and also returns its hidden variables at every step.
 
-        Each is `[T, B, N]` whatever the input's layout, with both directions side by side as in the output.
+        Args:
+            x: The input, as in `forward`.
+            state: The state to start from.
+            lengths: The steps that each sample has in this call, as `[B]` integers from 0 to T.
+            gradients: Whether a backward pass fills each trace's `grad`, as in `Layer.trace`.
+
+        Returns:
+            The output, the traces and the new state. The traces are "h" and an LSTM's "c", or with several
+            layers "h_l0", "h_l1" and so on. Each is `[T, B, N]` whatever the input's layout, with both
+            directions side by side as in the output.
+
+        Example:
+            >>> y, traces, state = ff.nn.DeltaLSTM(8, 16).trace(torch.randn(5, 2, 8))
+            >>> sorted(traces)
+            ['c', 'h']
         """
         run_weight_hooks(self, x)
         traces: State = {}
@@ -142,7 +161,23 @@ class DeltaBase(base.SequenceModule):
         lengths: Lengths = None,
         hx: Any = None,
     ) -> tuple[Any, Any]:
-        """Returns the dense output of the last layer and the new state. `hx` is torch's name for `state`."""
+        """Runs the layer over a sequence, or over the next piece of one.
+
+        Args:
+            x: A tensor of `[T, B, input_size]`, or `[B, T, input_size]` with `batch_first`, or
+                `[T, input_size]` for one sample. It may also be a `PackedSequence`, or `Events`, which are
+                always time first.
+            state: What an earlier call returned. A plain `h` or `(h, c)` is accepted too, as a state from
+                which nothing has been sent. None stands for zeros.
+            lengths: The steps that each sample has in this call, as `[B]` integers from 0 to T.
+            hx: Torch's name for `state`.
+
+        Returns:
+            The dense output of the last layer, `[T, B, directions * hidden_size]` or in the input's own
+            layout, and the new state. That reads as torch's `h` or `(h, c)`, each
+            `[layers * directions, B, hidden_size]`. It also holds the values last sent, so pieces equal the
+            whole.
+        """
         if hx is not None:
             if state is not None:
                 raise TypeError("expected state or hx, which are the same argument, but got both")
@@ -296,17 +331,87 @@ class DeltaBase(base.SequenceModule):
 
 
 class DeltaLSTM(DeltaBase):
-    __doc__ = DeltaBase.__doc__
+    """An LSTM that multiplies only the inputs and hidden units that have changed enough.
+
+    It takes the arguments, state-dict keys and inputs of `torch.nn.LSTM`, except `proj_size`, and equals it
+    at threshold 0. It turns `[T, B, input_size]` into a dense `[T, B, hidden_size]`.
+
+    Args:
+        input_size: The width of the input.
+        hidden_size: The number of units in each layer and direction.
+        num_layers: How many layers are stacked.
+        bias: Whether the layers have biases.
+        batch_first: Whether tensors are `[B, T, N]`. Otherwise they are `[T, B, N]`.
+        dropout: In training, the share of outputs to zero between the stacked layers.
+        bidirectional: Whether each layer also reads each sample from its end.
+        threshold: The least change that is sent, in the units of its signal, or a pair for the input and the
+            hidden units. It is also an attribute, and can change after training.
+        input_threshold: Overrides it for the input of each layer.
+        hidden_threshold: Overrides it for the hidden units.
+        track_activity: Whether to sum the size of the hidden changes in the state, for `delta_penalty`.
+        device: The device of the weights.
+        dtype: Their type.
+
+    Example:
+        >>> rnn = ff.nn.DeltaLSTM(8, 16, threshold=0.1)
+        >>> rnn.load_state_dict(torch.nn.LSTM(8, 16).state_dict())
+        <All keys matched successfully>
+        >>> y, (h, c) = rnn(torch.randn(5, 2, 8))
+        >>> y.shape, h.shape
+        (torch.Size([5, 2, 16]), torch.Size([1, 2, 16]))
+    """
+
     _recurrence = "lstm"
 
 
 class DeltaGRU(DeltaBase):
-    __doc__ = DeltaBase.__doc__
+    """A GRU that multiplies only the inputs and hidden units that have changed enough.
+
+    It takes the arguments, state-dict keys and inputs of `torch.nn.GRU`, and equals it at threshold 0. It
+    turns `[T, B, input_size]` into a dense `[T, B, hidden_size]`.
+
+    Args:
+        input_size: The width of the input.
+        hidden_size: The number of units in each layer and direction.
+        num_layers: How many layers are stacked.
+        bias: Whether the layers have biases.
+        batch_first: Whether tensors are `[B, T, N]`. Otherwise they are `[T, B, N]`.
+        dropout: In training, the share of outputs to zero between the stacked layers.
+        bidirectional: Whether each layer also reads each sample from its end.
+        threshold: The least change that is sent, in the units of its signal, or a pair for the input and the
+            hidden units. It is also an attribute, and can change after training.
+        input_threshold: Overrides it for the input of each layer.
+        hidden_threshold: Overrides it for the hidden units.
+        track_activity: Whether to sum the size of the hidden changes in the state, for `delta_penalty`.
+        device: The device of the weights.
+        dtype: Their type.
+
+    Example:
+        >>> rnn, state = ff.nn.DeltaGRU(8, 16, threshold=0.1), None
+        >>> for piece in torch.randn(10, 2, 8).split(5):
+        ...     y, state = rnn(piece, state)
+    """
+
     _recurrence = "gru"
 
 
 class DeltaRNN(DeltaBase):
-    __doc__ = DeltaBase.__doc__
+    """A plain RNN that multiplies only the inputs and hidden units that have changed enough.
+
+    It takes the arguments, state-dict keys and inputs of `torch.nn.RNN`, and equals it at threshold 0. It
+    turns `[T, B, input_size]` into a dense `[T, B, hidden_size]`.
+
+    Args:
+        input_size: The width of the input.
+        hidden_size: The number of units in each layer and direction.
+        num_layers: How many layers are stacked.
+        nonlinearity: "tanh" or "relu".
+        *args: `bias`, `batch_first`, `dropout` and `bidirectional`, as in `DeltaLSTM`.
+        **kwargs: The same by name, and the other keywords of `DeltaLSTM`, such as `threshold`.
+
+    Example:
+        >>> y, h = ff.nn.DeltaRNN(8, 16, nonlinearity="relu", threshold=0.05)(torch.randn(5, 2, 8))
+    """
 
     def __init__(
         self,
@@ -324,14 +429,24 @@ class DeltaRNN(DeltaBase):
 
     @property
     def nonlinearity(self) -> str:
+        """The activation that the layer was made with, "tanh" or "relu"."""
         return self._recurrence
 
 
 @eager
 def delta_penalty(state: Any) -> Tensor:
-    """The mean size of the hidden changes that were sent, for each unit and step, summed over layers.
+    """A loss that makes Delta layers send less.
 
-    `state` is that of a Delta layer with `track_activity=True`, or of a model that holds some.
+    Args:
+        state: The state of a Delta layer with `track_activity=True`, or of a model that holds some.
+
+    Returns:
+        The mean size of the hidden changes that were sent, for each unit and step, summed over layers, as a
+        scalar tensor.
+
+    Example:
+        >>> y, state = ff.nn.DeltaGRU(8, 16, track_activity=True)(torch.randn(5, 2, 8))
+        >>> loss = y.square().mean() + 0.1 * ff.nn.delta_penalty(state)
     """
     means = [
         total.sum() / (memory["step"].sum().clamp(min=1) * total.shape[-1])

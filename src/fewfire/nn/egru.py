@@ -16,13 +16,35 @@ _SURROGATE = Triangle(width=0.6, height=0.7)
 
 
 class EGRU(Firing):
-    """A GRU whose units send their value only when it passes a threshold. Returns graded `Events`.
+    """A GRU whose units send their value only when it passes a threshold.
 
-        r, z = sigmoid(W x + V y + b);   g = tanh(W x + b + r V y);   c = z c + (1 - z) g
-        e = [c > threshold];             y = e c;                     c = c - threshold e
+    With the input x and the previous step's output y, a step is::
 
-    Weights hold the gates in the order r, z, g. Thresholds are learned within (0, 1), and start spread
-    from 0.05 to 0.4 unless given. Takes the options of `Layer`, with `recurrent` and `bias` on by default.
+        r, z = sigmoid(W x + b + V y)
+        g = tanh(W x + b + r V y)
+        c = z c + (1 - z) g
+        e = [c > threshold]
+        y = e c
+        c = c - threshold e
+
+    It turns `[T, B, in_features]` into graded `Events` of `[T, B, out_features]`, and its state is `c`. The
+    weights hold the gates in the order r, z, g.
+
+    Args:
+        in_features: The width of the input, or one of `fewfire.connections`, or None to take currents.
+        out_features: The number of neurons, or with a convolution the number of channels.
+        threshold: The value above which a unit sends, from 0 to 1. By default each unit draws its own, from
+            0.05 to 0.4.
+        surrogate: The slope that stands in for that of a spike, from `fewfire.surrogate`.
+        learn: Whether the thresholds are trained.
+        **options: `recurrent`, `bias`, `norm`, `dropout`, `cap`, `track_activity` and `bidirectional`, as in
+            `Layer`. Here `recurrent` and `bias` are on by default.
+
+    Example:
+        >>> layer = ff.nn.EGRU(8, 16)
+        >>> y, state = layer(torch.randn(5, 2, 8))
+        >>> y.shape, layer.input_weight.shape
+        (torch.Size([5, 2, 16]), torch.Size([8, 48]))
     """
 
     def __init__(

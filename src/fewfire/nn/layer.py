@@ -53,30 +53,49 @@ def shape_of(in_features: Any, size: Any, recurrent: Any = False) -> Shape:
 class Layer(base.SequenceModule):
     """Runs any cell over time. The built-in neurons are this class with their own cell and constants.
 
+    Weights are `[in, out]`, unlike a `Linear`'s, so torch's initialisers would take the wrong fan-in. Give
+    them the transpose, as in `torch.nn.init.kaiming_normal_(layer.input_weight.T)`. A convolution's weight
+    has torch's own layout, and needs no transpose.
+
     Args:
-        cell: one step of the neuron.
-        in_features: the input's width, one of `fewfire.connections`, or None to take
-            `[T, B, gates * out_features]` currents.
-        out_features: the number of neurons, or with a convolution of channels. The attribute of this name
-            always counts neurons, and `out_shape` gives their shape.
-        recurrent: feeds each step's events back in, through `recurrent_weight`. It may be a connection. True
+        cell: One step of the neuron, as a `fewfire.cells.Cell`.
+        in_features: The width of the input, or one of `fewfire.connections`. With None the layer has no input
+            weights, and takes `[T, B, gates * out_features]` currents.
+        out_features: The number of neurons, or with a convolution the number of channels. The attribute of
+            this name always counts neurons.
+        recurrent: Feeds each step's events back in, through `recurrent_weight`. It may be a connection. True
             is a matrix, or after a convolution one with a kernel of 3.
-        bias: adds a learned current to each gate and channel.
-        norm: "batch" normalises each channel of the input currents, before the bias and the recurrence.
-        dropout: in training, the share of output events to zero. The recurrence sees them all.
-        cap: the most entries in a step's list. Spikes come first, and the excess is dropped at random
-            and counted in `state["dropped"]`. This makes results inexact.
-        track_activity: sums what each neuron emits in `state["activity"]`, for `rate_penalty`.
-        bidirectional: adds `reverse`, a layer with its own weights and constants that reads each sample from
+        bias: Adds a learned current to each gate and channel.
+        norm: "batch" normalises each channel of the input currents, before the bias and the recurrence. By
+            default there is no norm.
+        dropout: In training, the share of output events to zero. The rest are scaled up, and the recurrence
+            sees them all.
+        cap: The most entries in a step's list. Spikes come first, and the excess is dropped at random and
+            counted in `state["dropped"]`. This makes results inexact.
+        track_activity: Sums what each neuron emits in `state["activity"]`, for `rate_penalty`.
+        bidirectional: Adds `reverse`, a layer with its own weights and constants that reads each sample from
             its end. Its events follow this layer's as further units, so `out_shape` has twice the channels.
             Its state is `state["reverse"]`. Assigning a constant or a surrogate sets it for both.
-        constants: passed to the cell. Each is a number, a tensor or array of one value for each channel
-            or neuron, a `Learned`, a parameter, a surrogate or a setting, and is an attribute that can be
-            reassigned.
+        **constants: What the cell reads. Each is a number, a tensor or array of one value for each channel or
+            neuron, a `Learned`, a parameter, a surrogate or a setting. Each becomes an attribute that can be
+            assigned anew.
 
-    Weights are `[in, out]`, unlike a `Linear`'s, so torch's initialisers would take the wrong fan-in. Give
-    them the transpose: `torch.nn.init.kaiming_normal_(layer.input_weight.T)`. A convolution's weight has
-    torch's own layout, and needs none.
+    Attributes:
+        input_weight: `[in_features, gates * out_features]`, or None.
+        recurrent_weight: `[out_features, gates * out_features]`, or None.
+        out_shape: How the units lie, such as `(channels, height, width)` after a convolution.
+
+    Example:
+        >>> def integrate(state, currents, p):
+        ...     u = state.u + currents.total()
+        ...     spike = ff.cells.fire(u - p.threshold, p.surrogate)
+        ...     return ff.cells.Step({"u": u * (1 - spike.value.detach())}, spike)
+        >>> cell = ff.cells.Cell(integrate, state=("u",))
+        >>> layer = ff.nn.Layer(cell, 8, 16, threshold=1.0, surrogate=ff.surrogate.Boxcar())
+        >>> spikes, state = layer(torch.rand(5, 2, 8), lengths=[5, 3])
+        >>> spikes.shape, state["u"].shape
+        (torch.Size([5, 2, 16]), torch.Size([2, 16]))
+        >>> layer.reset_parameters()
     """
 
     input_weight: torch.nn.Parameter | None  # [in_features, gates * out_features]
@@ -204,6 +223,7 @@ class Layer(base.SequenceModule):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        """Draws the weights and any delays anew, and resets the bias and the norm. The constants stay."""
         width = self.cell.gates * self.out_features
         for role in _GAINS:
             if (synapses := self._synapses(role)) is not None:
@@ -235,9 +255,15 @@ class Layer(base.SequenceModule):
         return 0.35
 
     def constants(self) -> dict[str, Any]:
-        """The constants as the cell sees them, with the present values of the learned ones.
+        """Gives the constants as the cell sees them, with the present values of the learned ones.
 
-        A tensor is `[out_features]`, or `[channels]` if it is the same throughout each channel of a map.
+        Returns:
+            The constants by name. A tensor is `[out_features]`, or `[channels]` if it is the same throughout
+            each channel of a map. A time constant appears as its decay.
+
+        Example:
+            >>> ff.nn.LIF(8, 16, learn="beta").constants()["beta"].shape
+            torch.Size([16])
         """
         constants, has_times = {}, False
         for name in self._constant_names:
@@ -278,7 +304,18 @@ class Layer(base.SequenceModule):
         return default
 
     def initial_state(self, batch: int) -> dict[str, Any]:
-        """As `SequenceModule.initial_state`: a dict of `[batch, ...]` tensors."""
+        """Makes the state that a call begins with, as `SequenceModule.initial_state` does.
+
+        Args:
+            batch: The number of samples.
+
+        Returns:
+            A dict of new `[batch, ...]` tensors.
+
+        Example:
+            >>> ff.nn.LIF(8, 16).initial_state(2)["u"].shape
+            torch.Size([2, 16])
+        """
         x = self._like(torch.empty(0)).new_empty(0, base.check_size("batch", batch), 0)
         self._draws(self.constants())  # The layout depends on the answer.
         defaults, state = self._initial_state(x), {}
@@ -294,7 +331,20 @@ class Layer(base.SequenceModule):
     def forward(
         self, x: Events | Tensor, state: State | None = None, *, lengths: Lengths = None
     ) -> tuple[Any, State]:
-        """Returns the cell's events, or its dense output if it emits none, and the new state."""
+        """Runs the layer over a sequence, or over the next piece of one.
+
+        Args:
+            x: `Events` or a tensor of `[T, B, in_features]`. A convolution also takes a tensor with the axes
+                of its map, such as `[T, B, channels, height, width]`.
+            state: What an earlier call returned, or any part of it. What it lacks starts at zero, and one
+                row, `[N]`, stands for all samples.
+            lengths: The steps that each sample has in this call, as `[B]` integers from 0 to T. Past its
+                length a sample emits nothing, and its state stands still.
+
+        Returns:
+            The output and the new state. The output is the cell's `Events`, `[T, B, out_features]`, or its
+            dense output if it emits none. The state is a dict of `[B, ...]` tensors.
+        """
         if self.bidirectional:
             return directions.forward(self, self._checked_input(x, self._like()), state, lengths)
         return self._forward(x, state, lengths)
@@ -315,15 +365,24 @@ class Layer(base.SequenceModule):
         lengths: Lengths = None,
         gradients: bool = False,
     ) -> tuple[Any, State, State]:
-        """As a call, but returns (output, traces, state), with each state variable as `[T, B, N]`.
+        """Runs the layer as a call does, and also returns each state variable at every step.
 
-        A loss may use the traces. With `gradients=True`, a backward pass leaves in each trace's `grad` all of
-        the gradient that reached that variable at each step.
+        Args:
+            x: The input, as in `forward`.
+            state: The state to start from.
+            lengths: The steps that each sample has in this call, as `[B]` integers from 0 to T.
+            gradients: Whether a backward pass leaves in each trace's `grad` all of the gradient that reached
+                that variable at each step.
+
+        Returns:
+            The output, the traces and the new state. The traces are `[T, B, N]` tensors by name, and a loss
+            may use them.
 
         Example:
-            spikes, traces, _ = layer.trace(x, gradients=True)
-            spikes[-1].sum().backward()
-            sizes = traces["u"].grad.norm(dim=(1, 2))
+            >>> spikes, traces, state = ff.nn.LIF(8, 16).trace(torch.rand(5, 2, 8), gradients=True)
+            >>> spikes[-1].sum().backward()
+            >>> traces["u"].grad.shape
+            torch.Size([5, 2, 16])
         """
         x = self._checked_input(x, self._like())
         probes = probes_for(self.cell.state, x, math.prod(self._out_shape)) if gradients else {}

@@ -44,7 +44,16 @@ class Pool2d(base.SequenceModule):
     def forward(
         self, x: Events | Tensor, state: Any = None, *, lengths: base.Lengths = None
     ) -> tuple[Events | Tensor, tuple[()]]:
-        """Returns `[T, B, out_features]`, as events for events, and an empty state."""
+        """Pools the map of each step.
+
+        Args:
+            x: `Events` or a tensor of `[T, B, in_features]`, or a tensor with the axes of the map.
+            state: Ignored, since a pool has none.
+            lengths: Ignored, since padding stays zero.
+
+        Returns:
+            `[T, B, out_features]`, as `Events` for `Events`, and an empty state.
+        """
         who = type(self).__name__
         x = base.check_input(who, base.flattened(who, x, self.in_shape), self.in_features, None)
         y = engine.pool(x, self._pool(), self)
@@ -56,20 +65,41 @@ class Pool2d(base.SequenceModule):
 
 
 class MaxPool2d(Pool2d):
-    """The largest value in each window. Its gradient goes to the first of the largest, as in torch.
+    """Takes the largest value in each window of a map, and keeps events sparse.
+
+    Its gradient goes to the first of the largest values, as in torch. `out_shape` is the pooled map's shape.
 
     Args:
-        shape: the input's `(channels, height, width)`, such as a layer's `out_shape`.
-        kernel, stride, padding: as in `torch.nn.MaxPool2d`.
+        shape: The `(channels, height, width)` of the input, such as the `out_shape` of a layer.
+        kernel: The size of the window, as one number or a pair.
+        stride: The distance between windows. The default is the kernel.
+        padding: The margin on each side, which is at most half the kernel.
 
     Example:
-        model = ff.nn.Sequential(conv, ff.nn.MaxPool2d(conv.out_shape, 2))
+        >>> pool = ff.nn.MaxPool2d((4, 8, 8), 2)
+        >>> y, _ = pool(ff.Events.from_dense(torch.rand(5, 2, 256) < 0.1))
+        >>> pool.out_shape, y.shape
+        ((4, 4, 4), torch.Size([5, 2, 64]))
     """
 
     _averages = False
 
 
 class AvgPool2d(Pool2d):
-    """The mean of each window, with padding counted as zeros. It takes the arguments of `MaxPool2d`."""
+    """Takes the mean of each window of a map, and keeps events sparse.
+
+    Padding counts as zeros. `out_shape` is the pooled map's shape.
+
+    Args:
+        shape: The `(channels, height, width)` of the input, such as the `out_shape` of a layer.
+        kernel: The size of the window, as one number or a pair.
+        stride: The distance between windows. The default is the kernel.
+        padding: The margin on each side, which is at most half the kernel.
+
+    Example:
+        >>> y, _ = ff.nn.AvgPool2d((1, 2, 2), 2)(torch.tensor([[[1.0, 0.0, 0.0, 0.0]]]))
+        >>> y
+        tensor([[[0.2500]]])
+    """
 
     _averages = True

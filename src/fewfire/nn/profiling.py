@@ -117,9 +117,26 @@ class Profile:
 
 @contextlib.contextmanager
 def profile(model: torch.nn.Module) -> Iterator[Profile]:
-    """Counts what `model` does inside the block, with the backward passes of those calls.
+    """Counts the activity and the operations of a model inside a `with` block.
 
-    Covers fewfire's layers, and torch's Linear, RNN, GRU and LSTM. Counting slows the model down.
+    It covers fewfire's layers and torch's `Linear`, `RNN`, `GRU` and `LSTM`, with the backward passes of the
+    calls in the block. Counting slows the model down.
+
+    Args:
+        model: Any torch module.
+
+    Returns:
+        A context manager that gives the profile. Print that for a table. Its `layers` hold the counts of each
+        module by name, `forward` and `backward` are their totals, `to_dict()` gives plain data, and
+        `neurobench()` gives NeuroBench's figures.
+
+    Example:
+        >>> model = ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3))
+        >>> with ff.profile(model) as profile:
+        ...     model(ff.Events.from_dense(torch.eye(8)[:, None]))[0].sum().backward()
+        >>> first = profile.layers["0"]
+        >>> first.forward.dense, first.forward.effective, first.sparsity
+        (1024, 128, 0.875)
     """
     recorder = _Recorder(model)
     with contextlib.ExitStack() as stack:

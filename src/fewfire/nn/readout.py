@@ -26,11 +26,25 @@ _CELLS = {
 
 
 class Readout(Layer):
-    """Leaky integrators that never fire: u = beta u + I, where `tau` in steps gives beta = exp(-1 / tau).
+    """A layer of leaky integrators that never fire, `u = beta u + I`, which ends a model.
 
-    `reduce` is "mean", "max" or "last" of u over time, "softmax" for the sum of each step's softmax, or
-    "none" for every step, `[T, B, N]`. A reduction is `[B, N]` and covers every step since the state
-    began; it is zero for a sample with no steps.
+    It takes `[T, B, in_features]`. A reduction over time is a `[B, out_features]` tensor. It covers every
+    step since the state began, and is zero for a sample with no steps.
+
+    Args:
+        in_features: The width of the input, or one of `fewfire.connections`, or None to take currents.
+        out_features: The number of outputs.
+        reduce: "mean", "max" or "last" gives that of u over time, and "softmax" the sum of each step's
+            softmax. "none" gives u at every step, `[T, B, out_features]`.
+        beta: The decay of the potential in one step, from 0 to 1.
+        tau: The same as a time constant in steps, with `beta = exp(-1 / tau)`.
+        bias: Adds a learned current to each output.
+        learn: Whether the decay is trained.
+
+    Example:
+        >>> x = torch.rand(5, 2, 16) < 0.2
+        >>> ff.nn.Readout(16, 3)(x)[0].shape, ff.nn.Readout(16, 3, reduce="none")(x)[0].shape
+        (torch.Size([2, 3]), torch.Size([5, 2, 3]))
     """
 
     _decays = MappingProxyType({"tau": "beta"})
@@ -55,6 +69,7 @@ class Readout(Layer):
 
     @property
     def reduce(self) -> str:
+        """The reduction over time that the layer was made with."""
         return self._reduce
 
     @property

@@ -22,15 +22,23 @@ States = Sequence[Any] | Mapping[str, Any] | None
 
 
 class Sequential(torch.nn.Sequential, SequenceModule):
-    """Runs modules in turn. Its state is a tuple with one item for each.
-
-    A call also takes a dict of the states of some modules, by their names. The others start as usual.
+    """Runs modules in turn, and carries the state of each.
 
     A plain torch module gets a dense `[T, B, ...]` tensor, must act on each step alone, and has the empty
     tuple for its state. `BatchNorm1d` normalises each unit over all steps and samples.
 
     Layers that follow one another, and their pools, run as one call to the engine. A module with hooks is
     called by itself.
+
+    Args:
+        *args: The modules, or an `OrderedDict` of them by name, as for `torch.nn.Sequential`.
+
+    Example:
+        >>> model = ff.nn.Sequential(ff.nn.LIF(8, 16, recurrent=True), ff.nn.Readout(16, 3))
+        >>> x = torch.rand(10, 2, 8) < 0.2
+        >>> logits, state = model(x[:6])
+        >>> logits, state = model(x[6:], state)
+        >>> torch.testing.assert_close(logits, model(x)[0])
     """
 
     @property
@@ -43,6 +51,17 @@ class Sequential(torch.nn.Sequential, SequenceModule):
     def forward(
         self, x: Events | Tensor, state: States = None, *, lengths: Lengths = None
     ) -> tuple[Any, tuple[Any, ...]]:
+        """Runs the model over a sequence, or over the next piece of one.
+
+        Args:
+            x: `Events` or a tensor of `[T, B, N]`.
+            state: What an earlier call returned, or a dict of the states of some modules by their names. The
+                others then start as usual.
+            lengths: The steps that each sample has in this call, as `[B]` integers from 0 to T.
+
+        Returns:
+            The output of the last module, and the new state, which is a tuple with an item for each module.
+        """
         return self._run(x, state, lengths, {})
 
     def trace(
@@ -54,13 +73,24 @@ class Sequential(torch.nn.Sequential, SequenceModule):
         layers: Collection[str] | str | None = None,
         gradients: bool = False,
     ) -> tuple[Any, dict[str, Traces], tuple[Any, ...]]:
-        """As a call, but returns (output, traces, state), with what `Layer.trace` gives by each layer's name.
+        """Runs the model as a call does, and also returns the state variables of its layers at every step.
 
-        `traces[name].output` is what that layer returned. `layers` names those to trace, by default all.
+        Args:
+            x: The input, as in `forward`.
+            state: The state to start from.
+            lengths: The steps that each sample has in this call, as `[B]` integers from 0 to T.
+            layers: The names of the modules to trace. The default is all that have a `trace`.
+            gradients: Whether a backward pass fills each trace's `grad`, as in `Layer.trace`.
+
+        Returns:
+            The output, the traces and the new state. `traces[name]` holds that layer's `[T, B, N]` variables
+            by name, and `traces[name].output` is what it returned.
 
         Example:
-            y, traces, _ = model.trace(x)
-            loss = cross_entropy(y, labels) + traces["0"]["u"].square().mean()
+            >>> model = ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3))
+            >>> logits, traces, state = model.trace(torch.rand(5, 2, 8))
+            >>> traces["0"]["u"].shape
+            torch.Size([5, 2, 16])
         """
         able = [name for name, module in children(self).items() if hasattr(module, "trace")]
         chosen = able if layers is None else [layers] if isinstance(layers, str) else list(layers)

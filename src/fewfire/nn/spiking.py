@@ -98,13 +98,39 @@ class Firing(Layer):
 
 
 class LIF(Firing):
-    """Leaky integrate-and-fire: s = [u > threshold], after one of
+    """A layer of leaky integrate-and-fire neurons.
 
-    reset="subtract":  u = beta u + I - threshold sg(s)
-    reset="zero":      u = beta u (1 - sg(s)) + I
+    With the current I, and with sg stopping the gradient, a step is::
 
-    `tau`, in steps, gives beta = exp(-1 / tau). The other options are those of `Layer`. Weights are
-    `[in, out]`, so torch's initialisers need the transpose: `kaiming_normal_(layer.input_weight.T)`.
+        u = beta u + I - threshold sg(s)      with reset="subtract"
+        u = beta u (1 - sg(s)) + I            with reset="zero"
+        s = [u > threshold]
+
+    It is called as a `Layer` is. It turns `[T, B, in_features]` into `Events` of `[T, B, out_features]`, and
+    its state is `u`. Weights are `[in, out]`, so torch's initialisers need the transpose, as in
+    `kaiming_normal_(layer.input_weight.T)`.
+
+    A constant is a number, a tensor or array with a value for each neuron or channel, or a `Learned`. A time
+    constant may also be a pair `(low, high)`, which is drawn for each neuron and bounds its learning.
+
+    Args:
+        in_features: The width of the input, or one of `fewfire.connections`, or None to take currents.
+        out_features: The number of neurons, or with a convolution the number of channels.
+        beta: The decay of the potential in one step, from 0 to 1.
+        tau: The same as a time constant in steps, with `beta = exp(-1 / tau)`.
+        threshold: The potential above which a neuron fires.
+        reset: "subtract" takes the threshold off the potential after a spike, and "zero" sets it to 0.
+        surrogate: The slope that stands in for that of a spike, from `fewfire.surrogate`.
+        learn: The names of the constants to train, with a value for each neuron or channel, or True for all.
+            They then stay in range.
+        **options: `recurrent`, `bias`, `norm`, `dropout`, `cap`, `track_activity` and `bidirectional`, as in
+            `Layer`.
+
+    Example:
+        >>> layer = ff.nn.LIF(8, 16, tau=10, recurrent=True)
+        >>> spikes, state = layer(torch.rand(5, 2, 8) < 0.2)
+        >>> spikes.shape, state["u"].shape
+        (torch.Size([5, 2, 16]), torch.Size([2, 16]))
     """
 
     def __init__(
@@ -128,7 +154,31 @@ class LIF(Firing):
 
 
 class CubaLIF(Firing):
-    """A LIF driven by a synaptic current: i = alpha i + I."""
+    """A layer of `LIF` neurons that are driven by a decaying synaptic current, `i = alpha i + I`.
+
+    It turns `[T, B, in_features]` into `Events` of `[T, B, out_features]`, and its state is `u` and `i`.
+    Constants take the forms that `LIF` lists.
+
+    Args:
+        in_features: The width of the input, or one of `fewfire.connections`, or None to take currents.
+        out_features: The number of neurons, or with a convolution the number of channels.
+        alpha: The decay of the synaptic current in one step, from 0 to 1.
+        tau_i: The same as a time constant in steps, with `alpha = exp(-1 / tau_i)`.
+        beta: The decay of the potential in one step, from 0 to 1.
+        tau: The same as a time constant in steps, with `beta = exp(-1 / tau)`.
+        threshold: The potential above which a neuron fires.
+        reset: "subtract" takes the threshold off the potential after a spike, and "zero" sets it to 0.
+        surrogate: The slope that stands in for that of a spike, from `fewfire.surrogate`.
+        learn: The names of the constants to train, with a value for each neuron or channel, or True for all.
+            They then stay in range.
+        **options: `recurrent`, `bias`, `norm`, `dropout`, `cap`, `track_activity` and `bidirectional`, as in
+            `Layer`.
+
+    Example:
+        >>> spikes, state = ff.nn.CubaLIF(8, 16, tau_i=5, tau=20)(torch.rand(5, 2, 8) < 0.2)
+        >>> sorted(state)
+        ['i', 'u']
+    """
 
     def __init__(
         self,
@@ -170,7 +220,33 @@ class CubaLIF(Firing):
 
 
 class ALIF(Firing):
-    """A LIF whose threshold is threshold + kappa a, where a = rho a + s rises with each spike."""
+    """A layer of `LIF` neurons whose threshold rises with each spike.
+
+    The threshold is `threshold + kappa a`, where `a = rho a + s`. The layer turns `[T, B, in_features]` into
+    `Events` of `[T, B, out_features]`, and its state is `u`, `a` and `s`. Constants take the forms that `LIF`
+    lists.
+
+    Args:
+        in_features: The width of the input, or one of `fewfire.connections`, or None to take currents.
+        out_features: The number of neurons, or with a convolution the number of channels.
+        beta: The decay of the potential in one step, from 0 to 1.
+        tau: The same as a time constant in steps, with `beta = exp(-1 / tau)`.
+        rho: The decay of the adaptation in one step, from 0 to 1.
+        tau_a: The same as a time constant in steps, with `rho = exp(-1 / tau_a)`.
+        kappa: How far one spike raises the threshold.
+        threshold: The threshold of a neuron at rest.
+        reset: "subtract" takes the threshold off the potential after a spike, and "zero" sets it to 0.
+        surrogate: The slope that stands in for that of a spike, from `fewfire.surrogate`.
+        learn: The names of the constants to train, with a value for each neuron or channel, or True for all.
+            They then stay in range.
+        **options: `recurrent`, `bias`, `norm`, `dropout`, `cap`, `track_activity` and `bidirectional`, as in
+            `Layer`.
+
+    Example:
+        >>> spikes, state = ff.nn.ALIF(8, 16, tau_a=(20, 200), learn="tau_a")(torch.rand(5, 2, 8) < 0.2)
+        >>> sorted(state)
+        ['a', 's', 'u']
+    """
 
     def __init__(
         self,
@@ -201,13 +277,37 @@ class ALIF(Firing):
 
 
 class AdLIF(Firing):
-    """Adaptive LIF in symplectic form, with alpha = exp(-1 / tau_u) and beta = exp(-1 / tau_w):
+    """A layer of adaptive LIF neurons in the symplectic form, which can resonate.
 
-        h = alpha u + (1 - alpha) (I - w);   s = [h > threshold]
-        u = h (1 - sg(s));                   w = beta w + (1 - beta) q (a u + b s)
+    With `alpha = exp(-1 / tau_u)` and `beta = exp(-1 / tau_w)`, a step is::
 
-    Time constants are in steps. A constant given as (low, high) is drawn uniformly for each neuron and, if
-    learned, stays in that range.
+        h = alpha u + (1 - alpha) (I - w)
+        s = [h > threshold]
+        u = h (1 - sg(s))
+        w = beta w + (1 - beta) q (a u + b s)
+
+    It turns `[T, B, in_features]` into `Events` of `[T, B, out_features]`, and its state is `u` and `w`. A
+    constant that is given as `(low, high)` is drawn uniformly for each neuron and, if it is learned, stays in
+    that range.
+
+    Args:
+        in_features: The width of the input, or one of `fewfire.connections`, or None to take currents.
+        out_features: The number of neurons, or with a convolution the number of channels.
+        tau_u: The time constant of the potential, in steps.
+        tau_w: The time constant of the adaptation current, in steps.
+        a: How strongly the potential drives the adaptation.
+        b: How strongly a spike drives it.
+        q: A fixed scale of both.
+        threshold: The potential above which a neuron fires.
+        surrogate: The slope that stands in for that of a spike, from `fewfire.surrogate`.
+        learn: The names of the constants to train, or True for all but `q`.
+        **options: `recurrent`, `bias`, `norm`, `dropout`, `cap`, `track_activity` and `bidirectional`, as in
+            `Layer`.
+
+    Example:
+        >>> spikes, state = ff.nn.AdLIF(8, 16, tau_w=(30, 120))(torch.rand(5, 2, 8) < 0.2)
+        >>> sorted(state)
+        ['u', 'w']
     """
 
     def __init__(

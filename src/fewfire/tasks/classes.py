@@ -19,8 +19,20 @@ _TELLING_DIFFERENCE = 0.005
 class Classify(Task):
     """One class for each recording or window, by cross-entropy.
 
-    Balanced accuracy is the mean recall of the classes that occur. F1 is the mean F1 of the classes that
-    occur or are predicted. Both are as scikit-learn defines them.
+    Its figures are `accuracy`, `balanced_accuracy` and `f1`. Balanced accuracy is the mean recall of the
+    classes that occur, and F1 is the mean F1 of the classes that occur or are predicted. Both are as
+    scikit-learn defines them.
+
+    Args:
+        warmup_steps: Only for `LabelSteps`.
+        balance: Whether to weight each class by the inverse of its share of the training data.
+        class_weights: A weight for each class. If it is empty, `balance` fills it in.
+
+    Example:
+        >>> task = ff.tasks.Classify().on(ff.tasks.Setup(names=("no", "yes")))
+        >>> score = task.score(torch.tensor([[2.0, 0.0], [2.0, 0.0]]), torch.tensor([0, 1]))
+        >>> task.metrics(score.tally)["accuracy"]
+        0.5
     """
 
     kind = "classify"
@@ -90,7 +102,18 @@ class Classify(Task):
 
 
 class LabelSteps(Classify):
-    """A class for each step. The loss and the figures are those of `Classify`, with steps for samples."""
+    """A class for each step. The loss and the figures are those of `Classify`, with steps for samples.
+
+    Args:
+        warmup_steps: The steps at the start of each sample that are run but not scored.
+        balance: Whether to weight each class by the inverse of its share of the training data.
+        class_weights: A weight for each class. If it is empty, `balance` fills it in.
+
+    Example:
+        >>> task = ff.tasks.LabelSteps(warmup_steps=2).on(ff.tasks.Setup(("sit", "walk"), per_step=True))
+        >>> task.score(torch.zeros(5, 1, 2), torch.ones(5, 1, dtype=torch.int64)).weight
+        3.0
+    """
 
     kind = "label-steps"
     reads = "step-classes"

@@ -16,9 +16,18 @@ _LEAST_ERROR = 1e-30  # An exact prediction is -300 dB, since JSON has no infini
 class Regress(Task):
     """Numbers for each step or for each recording, by the squared error of the standardised targets.
 
-    `r2` is 1 - sum (y - p)^2 / sum (y - mean y)^2 for each column, averaged over the columns that vary.
-    `nmse_db` is 10 log10(sum (y - p)^2 / sum y^2) over all columns, in the data's own units.
-    A row may lack some of its columns. For another loss, override `error`, which never sees those.
+    Its figure `r2` is `1 - sum (y - p)^2 / sum (y - mean y)^2` for each column, averaged over the columns
+    that vary. `nmse_db` is `10 log10(sum (y - p)^2 / sum y^2)` over all columns, in the data's own units. A
+    row may lack some of its columns.
+
+    Args:
+        warmup_steps: With a target for each step, the first steps of each sample, which are not scored.
+
+    Example:
+        >>> task = ff.tasks.Regress().on(ff.tasks.Setup(names=("speed",)))
+        >>> score = task.score(torch.tensor([[-0.5], [0.5]]), torch.tensor([[-1.0], [1.0]]))
+        >>> task.metrics(score.tally)["r2"]
+        0.75
     """
 
     kind = "regress"
@@ -26,7 +35,20 @@ class Regress(Task):
     figures = (Figure("r2", "R2", "{:.4f}"), Figure("nmse_db", "NMSE", "{:.1f} dB", higher=False))
 
     def error(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss of each number by itself. Both arguments are flat."""
+        """Gives the loss of each number by itself. Override it for another loss.
+
+        Args:
+            outputs: The predictions, as a flat vector.
+            targets: Their standardised targets, of which none is missing.
+
+        Returns:
+            A vector of the same length.
+
+        Example:
+            >>> class Absolute(ff.tasks.Regress):
+            ...     def error(self, outputs, targets):
+            ...         return (outputs - targets).abs()
+        """
         return (outputs - targets).square()
 
     def present(self, targets: Tensor) -> Tensor:

@@ -24,17 +24,26 @@ def train(
     task: Task | None = None,
     callback: Callback | None = None,
 ) -> Run:
-    """Trains, keeps the epoch that does best on the validation data, and only then tests it.
+    """Trains a recipe, keeps the epoch that does best on the validation data, and only then tests it.
 
     Args:
-        recipe: a `Recipe`, the name of a built-in one, or a TOML file.
-        out: the run's folder; by default a new one under `runs/`. An existing run is never replaced.
-        changes: to the recipe, such as `{"data.path": "clips", "train.epochs": 5}`.
-        resume: continue from the last save in `out`, if there is one.
-        log: is given each line of progress, as `print` could be.
-        task: takes the place of the recipe's; see `fewfire.tasks.Task`.
-        callback: is given each epoch's entry of the history, once that epoch is saved. If it returns true,
-            training stops and the run is tested as usual. What it raises passes through.
+        recipe: A `Recipe`, the name of a built-in one, or a TOML file.
+        out: The run's folder. The default is a new one under `runs/`. An existing run is never replaced.
+        changes: Changes to the recipe, such as `{"data.path": "clips", "train.epochs": 5}`.
+        resume: Whether to continue from the last save in `out`, if there is one.
+        log: A function that is given each line of progress, such as `print`.
+        task: A `fewfire.tasks.Task` that takes the place of the recipe's.
+        callback: A function that is given each epoch's entry of the history, once that epoch is saved. If it
+            returns true, training stops and the run is tested as usual. What it raises passes through.
+
+    Returns:
+        The finished `Run`.
+
+    Example:
+        >>> small = {"classes": ["0", "1", "2"], "hidden": [16], "epochs": 1}
+        >>> run = ff.training.train("digits", "runs/digits", changes=small)
+        >>> run.classes
+        ('0', '1', '2')
     """
     name = recipe.data.source if isinstance(recipe, Recipe) else Path(recipe).stem
     recipe = recipe_of(recipe, task)

@@ -43,7 +43,20 @@ Layers = Profile | Mapping[str, Mapping[str, Any]]
 def learning_curves(
     history: Sequence[Mapping[str, Any]], metric: str | Figure = "accuracy", *, ax: Axes | None = None
 ) -> Axes:
-    """The "loss", the "firing_rates", or a task's figure such as "accuracy" in `run.metrics["history"]`."""
+    """Draws one figure of a run against the epochs, for training and validation.
+
+    Args:
+        history: `run.metrics["history"]`.
+        metric: "loss", "firing_rates", or one of the task's figures, such as "accuracy".
+        ax: The Matplotlib axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> history = ff.training.load_run("runs/digits").metrics["history"]
+        >>> ax = ff.training.plots.learning_curves(history, "loss")
+    """
     figure = metric if isinstance(metric, Figure) else _FIGURES.get(metric, Figure(metric, metric))
     known = [
         "firing_rates",
@@ -78,7 +91,19 @@ def learning_curves(
 def confusion_matrix(
     confusion: Sequence[Sequence[int]], classes: Sequence[str], *, ax: Axes | None = None
 ) -> Axes:
-    """Rows are true classes, and each is shaded by its own total."""
+    """Draws a confusion matrix. Rows are true classes, and each is shaded by its own total.
+
+    Args:
+        confusion: The `[classes, classes]` counts, such as those of an `Evaluation`.
+        classes: The names of the classes.
+        ax: The Matplotlib axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ff.training.plots.confusion_matrix([[9, 1], [2, 8]], ["no", "yes"])
+    """
     ax, counts = _axes(ax), np.asarray(confusion)
     if counts.shape != (len(classes),) * 2:
         raise ValueError(f"expected {len(classes)} x {len(classes)} counts, got {list(counts.shape)}")
@@ -99,7 +124,22 @@ def confusion_matrix(
 
 
 def prediction(predicted: Tensor, target: Tensor, *, per_step: bool = True, ax: Axes | None = None) -> Axes:
-    """One column of numbers: over its target step by step, or against it with a dot for each recording."""
+    """Draws one column of predicted numbers beside its target.
+
+    Args:
+        predicted: A vector with a number for each step or recording.
+        target: A vector of the same length.
+        per_step: Whether to draw both against the steps. Otherwise each recording is a dot, with its
+            prediction against its target.
+        ax: The Matplotlib axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> target = torch.linspace(0, 10, 100).sin()
+        >>> ax = ff.training.plots.prediction(0.9 * target, target)
+    """
     if predicted.dim() != 1 or predicted.shape != target.shape:
         raise ValueError(
             f"expected two vectors of one length, got {list(predicted.shape)} and {list(target.shape)}"
@@ -119,7 +159,21 @@ def prediction(predicted: Tensor, target: Tensor, *, per_step: bool = True, ax: 
 
 
 def timeline(predicted: Tensor, target: Tensor, classes: Sequence[str], *, ax: Axes | None = None) -> Axes:
-    """Each step's predicted class over its true one. Both are `[T]` indices; a missing target is negative."""
+    """Draws each step's predicted class over its true one.
+
+    Args:
+        predicted: The index of a class for each step, `[T]`.
+        target: The true indices, `[T]`. A missing one is negative.
+        classes: The names of the classes.
+        ax: The Matplotlib axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> predicted, target = torch.tensor([0, 0, 0, 1]), torch.tensor([0, 0, 1, 1])
+        >>> ax = ff.training.plots.timeline(predicted, target, ["sit", "walk"])
+    """
     if predicted.dim() != 1 or predicted.shape != target.shape:
         raise ValueError(
             f"expected two vectors of one length, got {list(predicted.shape)} and {list(target.shape)}"
@@ -143,7 +197,19 @@ def timeline(predicted: Tensor, target: Tensor, classes: Sequence[str], *, ax: A
 
 
 def raster(x: Events | Tensor, sample: int = 0, *, ax: Axes | None = None) -> Axes:
-    """One sample of `[T, B, N]`: a dot for each event, orange if negative, or an image of a dense tensor."""
+    """Draws one sample, with a dot for each event, which is orange if it is negative.
+
+    Args:
+        x: `Events` of `[T, B, N]`. A dense tensor is drawn as an image.
+        sample: The sample's place in the batch.
+        ax: The Matplotlib axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ff.training.plots.raster(ff.Events.from_dense(torch.rand(50, 1, 8) < 0.2))
+    """
     if len(x.shape) != 3 or not 0 <= sample < x.shape[1]:
         raise ValueError(f"expected [steps, batch, units] with a sample {sample}, got {list(x.shape)}")
     ax, (steps, _, units) = _axes(ax), x.shape
@@ -166,9 +232,21 @@ def raster(x: Events | Tensor, sample: int = 0, *, ax: Axes | None = None) -> Ax
 def activity_maps(
     x: Events | Tensor, shape: Sequence[int], sample: int = 0, *, ax: Axes | None = None
 ) -> Axes:
-    """One sample of `[T, B, N]`, summed over time, with a tile for each channel of a layer's `out_shape`.
+    """Draws one sample summed over time, with a tile for each channel.
 
     Of more than 16 maps it shows the most active. Channels of one row, as a `Conv1d` has, make one image.
+
+    Args:
+        x: `Events` or a tensor of `[T, B, N]`.
+        shape: How the units lie, such as the `out_shape` of the layer that sent them.
+        sample: The sample's place in the batch.
+        ax: The Matplotlib axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ff.training.plots.activity_maps(torch.rand(5, 1, 256), (4, 8, 8))
     """
     if len(x.shape) != 3 or not 0 <= sample < x.shape[1]:
         raise ValueError(f"expected [steps, batch, units] with a sample {sample}, got {list(x.shape)}")
@@ -198,7 +276,19 @@ def activity_maps(
 
 
 def delays(layer: Layer, role: str = "input", *, ax: Axes | None = None) -> Axes:
-    """How a layer's "input" or "recurrent" delays lie, by their number and by the weight that they carry."""
+    """Draws how a layer's delays lie, by their number and by the weight that they carry.
+
+    Args:
+        layer: A layer with `fewfire.connections.Delays`.
+        role: Which of its connections to draw, "input" or "recurrent".
+        ax: The Matplotlib axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ff.training.plots.delays(ff.nn.LIF(ff.connections.Delays(8, longest=24), 16))
+    """
     if not isinstance(connection := getattr(layer, f"{role}_connection", None), Delays):
         raise ValueError(f"expected a layer whose {role} connection is Delays, got {connection}")
     delay, weight = (getattr(layer, f"{role}_{name}").detach().cpu().double() for name in ("delay", "weight"))
@@ -223,18 +313,22 @@ def dynamics(
     *,
     axes: Sequence[Axes] | None = None,
 ) -> list[Axes]:
-    """One sample's raster, the traces of some units, and any gradients, above one another on one time axis.
+    """Draws one sample's raster, the traces of some units, and any gradients, on one time axis.
 
     Args:
-        spikes, traces: a layer's output and its `[T, B, N]` traces by name. Each trace gets a panel. Those
-            that have a `grad` share a last one, of its norm over all units at each step, on a log scale.
-        units: the neurons to draw. Their events take their colours in the raster.
-        axes: one for each panel, in the place of a new figure.
+        spikes: A layer's output, `[T, B, N]`.
+        traces: Its `[T, B, N]` traces by name. Each gets a panel. Those that have a `grad` share a last one,
+            of its norm over all units at each step, on a log scale.
+        units: The neurons to draw. Their events take their colours in the raster.
+        sample: The sample's place in the batch.
+        axes: Matplotlib axes for each panel. The default is a new figure.
+
+    Returns:
+        The axes, from the top down.
 
     Example:
-        y, traces, _ = model.trace(x, gradients=True)
-        cross_entropy(y, labels).backward()
-        plots.dynamics(traces["0"].output, traces["0"], units=[3, 17])
+        >>> spikes, traces, _ = ff.nn.LIF(8, 16).trace(torch.rand(20, 1, 8))
+        >>> raster, potentials = ff.training.plots.dynamics(spikes, traces, units=[3, 7])
     """
     for name, trace in traces.items():
         if not isinstance(trace, Tensor):
@@ -286,7 +380,18 @@ def dynamics(
 
 
 def activity(layers: Layers, *, ax: Axes | None = None) -> Axes:
-    """Firing rate and listed share by layer, from a `fewfire.profile` or `run.metrics["layers"]`."""
+    """Draws the firing rate and the listed share of each layer.
+
+    Args:
+        layers: The result of `fewfire.profile`, or `run.metrics["layers"]`.
+        ax: The Matplotlib axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ff.training.plots.activity(ff.training.load_run("runs/digits").metrics["layers"])
+    """
     firing = {name: layer for name, layer in _labelled(layers).items() if layer["firing_rate"] is not None}
     bars = {name: (layer["listed_share"], layer["firing_rate"]) for name, layer in firing.items()}
     ax = _paired_bars(_axes(ax), bars, ("listed for a gradient", "firing"), "{:.1%}")
@@ -296,7 +401,18 @@ def activity(layers: Layers, *, ax: Axes | None = None) -> Axes:
 
 
 def operations(layers: Layers, *, ax: Axes | None = None) -> Axes:
-    """Operations done against a dense layer's, forward and backward together, from the same counts."""
+    """Draws the operations that each layer did beside a dense layer's, forward and backward together.
+
+    Args:
+        layers: The result of `fewfire.profile`, or `run.metrics["layers"]`.
+        ax: The Matplotlib axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = ff.training.plots.operations(ff.training.load_run("runs/digits").metrics["layers"])
+    """
     bars = {}
     for name, layer in _labelled(layers).items():
         ways, steps = (layer["forward"], layer["backward"]), max(layer["steps"], 1)

@@ -18,10 +18,18 @@ from fewfire.events import Events
 
 
 class Batch(NamedTuple):
-    """`x` is `[T, B, N]`; sample b fills its first `lengths[b]` steps, and the rest is empty or zero.
+    """Samples that are padded to one length, with their lengths and targets.
 
-    `labels` are the targets: `[B]` classes or `[B, columns]` numbers, or for each step `[T, B]` classes or
-    `[T, B, columns]` numbers. One that is missing, as in the padding, is -1 or NaN.
+    Attributes:
+        x: `Events` or a dense tensor of `[T, B, N]`. Sample b fills its first `lengths[b]` steps, and the
+            rest is empty or zero.
+        lengths: The steps of each sample, `[B]`.
+        labels: The targets. They are `[B]` classes or `[B, columns]` numbers, or for each step `[T, B]`
+            classes or `[T, B, columns]` numbers. One that is missing, as in the padding, is -1 or NaN.
+
+    Example:
+        >>> batch = ff.data.collate([(torch.ones(3, 8), 0), (torch.ones(5, 8), 1)])
+        >>> x, lengths, labels = batch.to("cpu")
     """
 
     x: Events | Tensor
@@ -29,7 +37,15 @@ class Batch(NamedTuple):
     labels: Tensor
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
-        """The same batch on a device, as in `x, lengths, labels = batch.to("cuda")`."""
+        """Moves the batch to a device.
+
+        Args:
+            device: The device, such as "cuda".
+            non_blocking: Whether the copy may run beside other work, as in `Tensor.to`.
+
+        Returns:
+            The batch, with all three of its parts there.
+        """
         return Batch(*(part.to(torch.device(device), non_blocking=non_blocking) for part in self))
 
 
@@ -45,12 +61,26 @@ def collate(
     steps: int | None = None,
     per_step: bool = False,
 ) -> Batch:
-    """A `collate_fn` for (sample, label) pairs.
+    """Pads (sample, label) pairs into a batch. It serves as a `DataLoader`'s `collate_fn`.
 
-    A sample is `Events` of shape `[T, 1, N]`, a dense `[T, ...]` array, or a structured array of events with
-    fields t, x and perhaps y and p. Only the last kind reads the other arguments: `sensor` is (width, height,
-    polarities) or (channels,), `dt` and `t0` are in the unit of t, and `t0=None` starts at the first event.
-    With `per_step`, each label has a row for each step of its sample, and is padded like it.
+    Args:
+        samples: The pairs. A sample is `Events` of the shape `[T, 1, N]`, a dense `[T, ...]` array, or a
+            structured array of events with the fields t, x and perhaps y and p. Only the last kind reads the
+            next four arguments, and it needs the first two of them.
+        sensor: `(width, height, polarities)`, or `(channels,)`.
+        dt: The length of a step, in the unit of t.
+        t0: The time at which step 0 begins. None is that of each sample's first event.
+        steps: The length to crop or pad each sample to. By default each keeps its own.
+        per_step: Whether each label has a row for each step of its sample, and is padded like it.
+
+    Returns:
+        A `Batch`, whose `x` is dense for dense samples and `Events` otherwise.
+
+    Example:
+        >>> events = np.array([(100, 3), (2500, 5)], dtype=[("t", int), ("x", int)])
+        >>> x, lengths, labels = ff.data.collate([(events, 0), (events[:1], 1)], sensor=(8,), dt=1000)
+        >>> x.shape, lengths
+        (torch.Size([3, 2, 8]), tensor([3, 1]))
     """
     if len(samples) == 0 or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in samples):
         raise ValueError("expected at least one (sample, label) pair, and nothing else")

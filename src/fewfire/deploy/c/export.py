@@ -19,8 +19,15 @@ MOST_WEIGHTS = 2**26  # As text they then take a gigabyte, which few compilers s
 class Footprint(NamedTuple):
     """What an export needs on a 32-bit processor.
 
-    `flash` is the bytes of its tables, without its code and that of `math.h`. `ram` is the bytes of its
-    state, without the stack. `operations` is the multiply-adds of the model's step with every unit active.
+    Attributes:
+        flash: The bytes of its tables, without its code and that of `math.h`.
+        ram: The bytes of its state, without the stack.
+        operations: The multiply-adds of the model's step with every unit active.
+
+    Example:
+        >>> model = ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3))
+        >>> ff.deploy.to_c(model, "sized").operations
+        176
     """
 
     flash: int
@@ -36,18 +43,22 @@ def to_c(
     *,
     overwrite: bool = False,
 ) -> Footprint:
-    """Writes a model as C99 that needs no heap and no library but `math.h`, and returns its `Footprint`.
+    """Writes a model as C99 that needs no heap and no library but `math.h`.
 
     Args:
-        model: as for `Stream`. A run adds its front end, its detector, and a `main.c` that tests them. If
-            its encoding needs whole recordings, the front end is left out, with a warning.
-        folder: gets `NAME.h` and `NAME.c`. It may exist.
-        name: of the files, and the start of each public identifier.
+        model: A model or a run, as for `Stream`. A run adds its front end, its detector, and a `main.c` that
+            tests them. If its encoding needs whole recordings, the front end is left out, with a warning.
+        folder: Where `NAME.h` and `NAME.c` go. It may exist.
+        name: The name of the files, and the start of each public identifier.
         bits: 32, or 8 for weights of int8 with a scale for each source. The arithmetic is float32 in both.
-        overwrite: allows the files to exist.
+        overwrite: Whether the files may exist already.
+
+    Returns:
+        The `Footprint` of the export.
 
     Example:
-        ff.deploy.to_c(model, "firmware", name="spotter", bits=8)
+        >>> model = ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3))
+        >>> flash, ram, operations = ff.deploy.to_c(model, "firmware", name="spotter", bits=8)
     """
     home, names = named(folder), {f"{text.check_name(name)}.h": "model.h.j2", f"{name}.c": "model.c.j2"}
     names |= {} if isinstance(model, torch.nn.Module) else {"main.c": "main.c.j2"}

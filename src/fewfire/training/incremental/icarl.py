@@ -29,10 +29,25 @@ _SHARPNESS = 20.0
 
 
 class ICaRL:
-    """Teaches a copy of a trained model new classes, keeping at most `budget` samples of all it has seen.
+    """Teaches a copy of a trained model new classes, and keeps a few samples of all that it has seen.
 
-    Call `remember` with the model's training data, then `learn` for each task, and predict with
-    `classifier()`. `recipe.train` says how each task is trained, in one process.
+    This is the method behind `teach`, and writes no files. Call `remember` with the model's training data,
+    then `learn` for each lesson, and predict with `classifier()`.
+
+    Args:
+        recipe: The model's recipe. Its `[train]` section says how each lesson is trained, in one process.
+        model: The trained model, which ends in a `Readout`.
+        budget: The most samples to keep, of all classes together. These are the exemplars.
+
+    Attributes:
+        exemplars: The `Samples` that are kept. Their `classes` are in the order of the model's outputs.
+
+    Example:
+        >>> run = ff.training.load_run("runs/words")
+        >>> learner = ff.training.ICaRL(run.recipe.replace({"epochs": 10}), run.model, budget=600)
+        >>> learner.remember(run.samples("train"))
+        >>> history = learner.learn(ff.data.load_examples("new-words", run.recipe.data))
+        >>> model, classes = learner.classifier(), learner.exemplars.classes
     """
 
     def __init__(self, recipe: Recipe, model: nn.Sequential, budget: int = DEFAULT_BUDGET) -> None:
@@ -47,14 +62,26 @@ class ICaRL:
         self.exemplars: Samples | None = None
 
     def remember(self, samples: Samples) -> None:
-        """Chooses the exemplars among `samples`, an equal share of the budget for each class."""
+        """Chooses the exemplars, with an equal share of the budget for each class.
+
+        Args:
+            samples: The model's training data, with samples of every class.
+        """
         classes = self.recipe.data.classes
         if samples.classes != classes or len(samples.labels.unique()) != len(classes):
             raise ValueError(f"expected samples of every one of the classes {classes}, got {samples!r}")
         self.exemplars = self._chosen(samples, renewed=range(len(classes)))
 
     def learn(self, samples: Samples, log: Log | None = None) -> list[dict[str, Any]]:
-        """Trains on `samples` and the exemplars, and makes room for the new classes. Returns the history."""
+        """Trains on new samples and the exemplars, and makes room among those for the new classes.
+
+        Args:
+            samples: The lesson, encoded as the model's training data was.
+            log: A function that is given a line for each epoch.
+
+        Returns:
+            The history, with an entry for each epoch.
+        """
         old = self._remembered()
         mixed = data.concat([old, samples])
         self._share(len(mixed.classes))  # A budget that is too small is refused before the training.
@@ -76,7 +103,11 @@ class ICaRL:
 
     @torch.no_grad()
     def classifier(self) -> nn.Sequential:
-        """A copy of the model whose highest score goes to the nearest normalised mean of exemplars."""
+        """Makes the model to predict with.
+
+        Returns:
+            A copy of the model whose highest score goes to the nearest normalised mean of exemplars.
+        """
         exemplars, model = self._remembered(), copy.deepcopy(self.model).eval()
         features = self._features(exemplars)
         sums = features.new_zeros(len(exemplars.classes), features.shape[1])

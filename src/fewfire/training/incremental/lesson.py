@@ -33,16 +33,22 @@ def teach(
     changes: Mapping[str, Any] | None = None,
     log: Log | None = None,
 ) -> Run:
-    """Returns a new run that also knows the new classes. The old run is only read.
+    """Adds classes to a trained run, without training on all of its old data. The old run is only read.
 
     Args:
-        run: a trained or taught run, or its folder.
-        examples: a folder with a folder for each class, or a CSV of paths and labels.
-        out: the new run's folder; by default one beside the old.
-        classes: instead, take these classes and their splits from the run's own data set.
-        budget: the most samples to keep of all classes together; by default the run's, or 2,000.
-        changes: to the recipe's `[train]` section, or to `data.path`.
-        log: is given each line of progress.
+        run: A trained or taught `Run`, or its folder.
+        examples: A folder with a folder for each class, or a CSV of paths and labels.
+        out: The new run's folder. The default is one beside the old.
+        classes: In the place of `examples`, classes to take from the run's own data set, with their splits.
+        budget: The most samples to keep of all classes together. The default is the run's, or 2,000.
+        changes: Changes to the recipe's `[train]` section, or to `data.path`.
+        log: A function that is given each line of progress.
+
+    Returns:
+        A new `Run` that also knows the new classes.
+
+    Example:
+        >>> run = ff.training.teach("runs/words", "new-words", budget=600, log=print)
     """
     run = run if isinstance(run, Run) else load_run(run)
     check_teachable(run.recipe)

@@ -27,9 +27,18 @@ _SURROGATES: dict[str, Any] = {
 
 
 def build_model(recipe: Recipe) -> nn.Sequential:
-    """The hidden layers and a readout, with weights drawn from torch's generator.
+    """Builds a recipe's untrained model, with weights drawn from torch's generator.
 
-    The recipe must list its classes, as the one in a run does.
+    Args:
+        recipe: A recipe that lists its classes or targets, as the one in a run does.
+
+    Returns:
+        A `fewfire.nn.Sequential` of the hidden layers and a readout.
+
+    Example:
+        >>> recipe = ff.training.Recipe.read("digits").replace({"classes": ["0", "1"], "hidden": [16]})
+        >>> [layer.out_features for layer in ff.training.build_model(recipe)]
+        [16, 2]
     """
     if not (task := recipe.task_for()).setup.names:
         raise ValueError(

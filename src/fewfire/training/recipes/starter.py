@@ -21,7 +21,18 @@ _UNBALANCED = 3  # Classes are weighted where the largest has this many times th
 
 
 def propose_recipe(path: PathLike, changes: Mapping[str, Any] | None = None) -> Recipe:
-    """Looks at a folder, a list or a table, and returns a recipe that suits it, with `changes`."""
+    """Looks at your recordings, and proposes the recipe that `fewfire recipe` would write.
+
+    Args:
+        path: A folder of recordings, a CSV that lists them, or a table.
+        changes: Keys to set, such as `{"time_unit": "us"}`.
+
+    Returns:
+        The `Recipe`.
+
+    Example:
+        >>> ff.training.propose_recipe("clips", {"epochs": 20}).write("clips.toml")
+    """
     named = with_full_keys(changes)
     given = {key.removeprefix("data."): named.pop(key) for key in list(named) if key.startswith("data.")}
     given.pop("path", None)

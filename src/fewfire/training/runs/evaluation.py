@@ -25,11 +25,25 @@ _Z_95 = 1.959964  # A normal variable lies within this many deviations of its me
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`metrics` has the task's figures by name, and `details` whatever else it reports.
+    """How a model did on some samples, as `Run.evaluate` returns it.
 
-    For classes, `confusion[i][j]` counts the samples or steps of class i that were taken for class j; other
-    tasks have no `accuracy` and no `confusion`. `groups` has the headline figures and the number of
-    `"samples"` of each group, if `data.group` is set. `per_step` says that steps were scored, not samples.
+    Attributes:
+        accuracy: The share of right classes, or None for a task that has no such figure.
+        loss: The task's mean loss.
+        samples: The number of samples.
+        classes: The names of the classes.
+        confusion: `confusion[i][j]` counts the samples or steps of class i that were taken for class j. It is
+            empty for other tasks.
+        groups: The headline figures and the number of `"samples"` of each group, if `data.group` is set.
+        metrics: The task's figures by name.
+        details: Whatever else the task reports.
+        per_step: Whether steps were scored, and not samples.
+
+    Example:
+        >>> result = ff.training.load_run("runs/digits").evaluate()
+        >>> low, high = result.interval
+        >>> low <= result.accuracy <= high
+        True
     """
 
     accuracy: float | None

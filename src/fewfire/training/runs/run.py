@@ -25,7 +25,20 @@ from fewfire.training.runs.prediction import Prediction, predict
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """What `train`, `teach` and `load_run` return. `model` is in evaluation mode."""
+    """A trained model with its recipe, as `train`, `teach` and `load_run` return it.
+
+    Attributes:
+        folder: Where its files are.
+        recipe: The `Recipe`, with all that was found in the data filled in.
+        model: A `fewfire.nn.Sequential`, in evaluation mode.
+
+    Example:
+        >>> run = ff.training.load_run("runs/digits")
+        >>> x, lengths, labels = run.samples("test").batch([0, 1])
+        >>> logits, state = run.model(x, lengths=lengths)
+        >>> run.evaluate().accuracy == run.metrics["test_accuracy"]
+        True
+    """
 
     folder: Path
     recipe: Recipe
@@ -33,11 +46,12 @@ class Run:
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The names of the classes, in the order of the model's outputs."""
         return self.recipe.data.classes
 
     @property
     def task(self) -> Task:
-        """The recipe's task, set up for its data: `task.decode(outputs)` gives predictions."""
+        """The recipe's task, set up for its data. `task.decode(outputs)` gives predictions."""
         return self.recipe.task_for()
 
     @property
@@ -46,9 +60,16 @@ class Run:
         return json.loads((self.folder / folders.METRICS).read_text(encoding="utf-8"))
 
     def samples(self, split: str = "test", path: PathLike | None = None, *, whole: bool = False) -> Samples:
-        """The "train", "validation" or "test" split of the run's data, or of that at `path`, or "all".
+        """Loads the run's data, encoded as in training.
 
-        With `whole`, recordings are not cut into windows, so that the state is carried through each.
+        Args:
+            split: "train", "validation", "test" or "all".
+            path: Where the data is, if it is not where the recipe says. With "all", a run on your own data
+                also takes a folder of new recordings.
+            whole: Whether to leave recordings uncut by windows, so that the state is carried through each.
+
+        Returns:
+            The `fewfire.data.Samples` of that split.
         """
         settings, memory = self.recipe.data, Memory.load(self.folder, self.recipe.data)
         settings = dataclasses.replace(settings, window_steps=0, stride=0) if whole else settings
@@ -71,17 +92,33 @@ class Run:
         return data.concat([dataclasses.replace(examples.subset(()), classes=self.classes), examples])
 
     def evaluate(self, samples: Samples | None = None) -> Evaluation:
-        """On `samples`, or by default on the test set."""
+        """Scores the model.
+
+        Args:
+            samples: Samples of the run's classes. The default is its test set.
+
+        Returns:
+            An `Evaluation`.
+        """
         samples = self.samples() if samples is None else samples
         if samples.classes != self.classes:
             raise ValueError(f"expected samples of the classes {self.classes}, got {samples.classes}")
         return evaluate(self.model, self.recipe, samples)
 
     def predict(self, files: Iterable[PathLike]) -> Any:
-        """`[files, columns]`: the probability of each class, or each number in its own units.
+        """Predicts for new files, each of which is encoded as the training data was.
 
-        Each file is encoded as the training data was, and one of several windows gets their mean. A task with
-        a target for each step gives a list instead, with a `[steps, columns]` tensor for each file.
+        Args:
+            files: Their paths.
+
+        Returns:
+            A `[files, columns]` tensor with the probability of each class, or each number in its own units. A
+            file of several windows gets their mean. A task with a target for each step gives a list instead,
+            with a `[steps, columns]` tensor for each file.
+
+        Example:
+            >>> run = ff.training.load_run("runs/words")
+            >>> word = run.classes[run.predict(["clip.wav"])[0].argmax()]
         """
         found = [
             self.prediction(file).values
@@ -96,7 +133,18 @@ class Run:
         )
 
     def prediction(self, file: PathLike) -> Prediction:
-        """What the model makes of one file, with a row for each step, or for each window."""
+        """Predicts for one file, with a row for each step or for each window.
+
+        Args:
+            file: Its path.
+
+        Returns:
+            A named tuple. `values` is `[rows, columns]`, as in `predict`. `steps` is the step at which each
+            row begins, and `times` is that step's time, or None if it is not known.
+
+        Example:
+            >>> values, steps, times = ff.training.load_run("runs/words").prediction("clip.wav")
+        """
         try:
             return predict(self.model, self.recipe, file)
         except MemoryError as error:
@@ -106,9 +154,21 @@ class Run:
 def load_run(
     folder: PathLike, *, device: str = "cpu", backend: str = "auto", task: Task | None = None
 ) -> Run:
-    """Loads the best model so far of the run in `folder`. It needs only `model.safetensors`.
+    """Loads the best model so far of a run, even while it trains.
 
-    A run holds no code, so one that was trained with a `task` of your own needs that task again.
+    Args:
+        folder: The run's folder, or its `model.safetensors`, which is the only file that is needed.
+        device: The torch device to put the model on.
+        backend: The backend on which the run evaluates and predicts. See `fewfire.backend`.
+        task: The task, if the run was trained with one of your own. A run holds no code.
+
+    Returns:
+        The `Run`.
+
+    Example:
+        >>> run = ff.training.load_run("runs/digits")
+        >>> run.recipe.data.source
+        'digits'
     """
     home, weights, values = read_model(Path(folder).expanduser())
     recipe = saved_recipe(values, task).replace({"device": device, "backend": backend})

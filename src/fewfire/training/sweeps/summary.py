@@ -39,7 +39,20 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
-    """What `sweep` returns. `rows` has a `Row` for each setting, the best on validation data first."""
+    """What `sweep` returns.
+
+    Attributes:
+        folder: Where its runs and its summary are.
+        figure: The `fewfire.tasks.Figure` that ranks the settings.
+        rows: A row for each setting, with the best on validation data first. Each has the `setting`, its
+            `runs`, and the mean and deviation of its `validation` and `test` figures.
+        failed: The error of each run that failed, by its folder.
+
+    Example:
+        >>> result = ff.training.sweep("digits", {"beta": [0.8, 0.9]}, "sweeps/beta", changes={"epochs": 2})
+        >>> best = result.rows[0].setting
+        >>> header, *rows = result.table()
+    """
 
     folder: Path
     figure: Figure  # What `validation` and `test` measure.
@@ -47,7 +60,11 @@ class Sweep:
     failed: dict[str, str]  # The error of each run that failed, by its folder.
 
     def table(self) -> list[list[str]]:
-        """The header and the rows, as text."""
+        """Gives the ranking as text.
+
+        Returns:
+            The cells of the header, and then those of each row.
+        """
         keys, title = list(self.rows[0].setting), self.figure.title
         lines = [
             [*keys, "runs", f"validation {title}", f"test {title}", "operations", "skipped", "parameters"]

@@ -35,19 +35,28 @@ def sweep(
     task: Task | None = None,
     log: Log | None = None,
 ) -> Sweep:
-    """Trains each combination of the grid's values into a folder of its own under `out`.
+    """Trains each combination of a grid's values into a folder of its own, and ranks them by validation.
 
     Called again, it keeps the runs that finished, resumes or repeats the others, and adds any that are new.
+    It starts processes, so a script calls it under `if __name__ == "__main__":`.
 
     Args:
-        grid: values by recipe key, such as `{"model.cell": ["lif", "adlif"], "hidden": [[64], [64, 64]]}`.
-        seeds: how many values of `train.seed` each setting gets, counting up from the recipe's.
-        folds: divide the groups of `data.group` into so many, and test on each in turn.
-        changes: to the recipe, for every run.
-        jobs: runs at a time, each in a process of its own; by default one for each of torch's threads, or
-            one in all on a GPU.
-        task: as for `train`. The workers must be able to import its class.
-        log: is given a line as each run ends.
+        recipe: A `Recipe`, the name of a built-in one, or a TOML file.
+        grid: Values by recipe key, such as `{"model.cell": ["lif", "adlif"], "hidden": [[64], [64, 64]]}`.
+        out: The folder for all the runs and their summary.
+        seeds: How many values of `train.seed` each setting gets, counting up from the recipe's.
+        folds: Divides the groups of `data.group` into so many parts, and tests on each in turn.
+        changes: Changes to the recipe, for every run.
+        jobs: The runs at a time, each in a process of its own. The default is one for each of torch's
+            threads, or one in all on a GPU.
+        task: As for `train`. The workers must be able to import its class.
+        log: A function that is given a line as each run ends.
+
+    Returns:
+        The `Sweep`.
+
+    Example:
+        >>> result = ff.training.sweep("digits", {"cell": ["lif", "alif"]}, "sweeps/cells", seeds=3)
     """
     recipe, home = recipe_of(recipe, task).replace(changes or {}), folders.named(out)
     planned, figure = trials(recipe, grid, seeds, folds), summary.figure_of(recipe)
