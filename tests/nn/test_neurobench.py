@@ -4,6 +4,7 @@ import pytest
 import snntorch as snn
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import fewfire as ff
 from fewfire.connections import Delays
@@ -45,7 +46,7 @@ def test_the_figures_are_neurobenchs(name, sparse):
     model = ff.interop.from_snntorch(net, shape=shape).eval()
     x = (torch.rand(6, 8, *shape) < 0.3).float()
     x[0, 3] *= 2  # A step of one batch holds counts, and so multiplies.
-    batches = [(part, torch.zeros(len(part))) for part in x.split(4)]
+    batches = DataLoader(TensorDataset(x, torch.zeros(len(x))), batch_size=4)
     with ff.backend("reference"), ff.profile(model) as counted:
         for part, _ in batches:
             steps = part.transpose(0, 1).flatten(2)
