@@ -21,6 +21,8 @@ DATA = {
     | {"classes": NAMES},
     "series": _SERIES | _NUMBERS,
     "series-spikes": _SERIES | {"encoding": "spikes", "classes": NAMES},
+    "series-features": _SERIES
+    | {"signals": ["I", "Q"], "magnitudes": True, "lags": [3, 1], "classes": NAMES},
 }
 
 

@@ -13,6 +13,7 @@ from fewfire._binning import bins_of
 from fewfire.data._settings import MAX_STEPS, TICKS_PER_SECOND, Settings
 from fewfire.data.encoding.binning import ticks_in_step, units_of
 from fewfire.data.encoding.causal import check_causal, front_end
+from fewfire.data.encoding.features import features_of
 from fewfire.data.formats.recording import recording_of
 from fewfire.data.series.scaling import standardised
 from fewfire.sound import follow
@@ -106,7 +107,8 @@ class LiveEvents:
 
 class LiveSeries:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._held = settings, np.zeros(len(settings.signals), np.float32)
+        self._settings, self._held = settings, np.zeros(settings.shape[1], np.float32)
+        self._before = np.zeros((max(settings.lags, default=0), len(settings.signals)), np.float32)
 
     def push(self, chunk: Any) -> Iterable[np.ndarray]:
         settings, signals = self._settings, self._settings.signals
@@ -121,9 +123,11 @@ class LiveSeries:
         ):
             raise ValueError(f"expected [rows, {len(signals)}] of {list(signals)}, got {list(rows.shape)}")
         values = standardised(_finite("signals", rows), settings.signal_mean, settings.signal_deviation)
+        features = features_of(values, settings, self._before)
+        self._before = np.concatenate([self._before, values])[len(values) :]
         if settings.encoding == "dense":
-            return values
-        return follow(values / np.float32(settings.threshold), self._held)
+            return features
+        return follow(features / np.float32(settings.threshold), self._held)
 
 
 def _finite(what: str, values: np.ndarray) -> np.ndarray:

@@ -1,6 +1,8 @@
 """How recordings become samples, as plain values that a recipe can store."""
 
+import functools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,7 @@ from fewfire._schema import Names, key, suggest
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 MAX_STEPS = 1_000_000
 MAX_INPUTS = 2**26
+_MOST_LAG = 10_000
 # The settings that `load` fills in from the data where they are left empty.
 FITTED = (
     *("classes", "mean", "deviation", "max_steps", "sensor", "dt", "split_in_time"),
@@ -125,6 +128,10 @@ class Settings:
     gaps: str = key(
         "refuse", '"refuse", "fill" with the last value, or "join" the rows', _GAPS, _SERIES, True
     )
+    magnitudes: bool = key(False, "add the length of each x, y, z or I, Q as an input", (), _SERIES, True)
+    lags: tuple[int, ...] = key(
+        (), "add the rows so many steps back as inputs", (1, _MOST_LAG), _SERIES, True
+    )
     signal_mean: tuple[float, ...] = key((), "of each signal in the training data", (), _SERIES, True)
     signal_deviation: tuple[float, ...] = key((), "their deviations; empty fits both", (), _SERIES, True)
 
@@ -173,9 +180,23 @@ class Settings:
             raise ValueError(f"expected dt to be a number from 1e-09 to 1e+09, got {self.dt:g}")
         if self.is_audio:
             self._check_audio()
+        elif self.is_series:
+            self._check_series()
         else:
             self._check_sensor()
         self._check_targets()
+
+    def _check_series(self) -> None:
+        names = list(self.signals)[:12]
+        if names and self.rotate and 3 not in map(len, self.vectors):
+            raise ValueError(f"rotate needs three signals named like ax, ay and az, got {names}")
+        if names and self.magnitudes and not self.vectors:
+            raise ValueError(f"magnitudes needs signals named like ax, ay and az, or I and Q, got {names}")
+        if self.window_steps and max(self.lags, default=0) >= self.window_steps:
+            raise ValueError(
+                f"the lag {max(self.lags):,} reaches beyond every window of {self.window_steps:,} steps, so "
+                "its inputs would never be trained; raise window_steps"
+            )
 
     def _check_targets(self) -> None:
         for role, names in (("signal", self.signals), ("target", self.targets)):
@@ -258,6 +279,11 @@ class Settings:
         return self.bands if self.is_audio else len(self.signals)
 
     @property
+    def vectors(self) -> tuple[tuple[int, ...], ...]:
+        """The indices of signals whose names differ only in a letter x, y and z, or I and Q, as in acc_x."""
+        return _vectors(self.signals)
+
+    @property
     def is_fitted(self) -> bool:
         """Whether they hold everything that `load` learns from the training data."""
         of_inputs = {"audio": self.deviation, "series": self.signal_deviation}.get(self.kind, True)
@@ -278,8 +304,11 @@ class Settings:
         """How those units lie: a camera's (polarities, height, width), or else (channels, length)."""
         if self.is_series and not self.signals:
             raise ValueError("set signals to the names of the input columns; fewfire.data.load finds them")
-        if self.frame:
-            return 2 if self.encoding == "spikes" else 1, self.frame
+        if self.is_series:
+            width = len(self.signals) * (1 + len(self.lags)) + self.magnitudes * len(self.vectors)
+            return 2 if self.encoding == "spikes" else 1, width
+        if self.is_audio:
+            return 2 if self.encoding == "spikes" else 1, self.bands
         width, height, polarities = grid_of(self)
         return (polarities, height, width) if height > 1 else (polarities, width)
 
@@ -294,6 +323,19 @@ class Settings:
     def describe(self) -> dict[str, str]:
         """A line on the meaning of each setting that applies to this source."""
         return _schema.meanings(self, self.kind)
+
+
+@functools.lru_cache(maxsize=8)
+def _vectors(signals: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+    index, found = {name.lower(): k for k, name in enumerate(signals)}, []
+    for name in index:
+        for letter in re.finditer("[xi]", name):
+            axes = "xyz" if letter[0] == "x" else "iq"
+            others = [name[: letter.start()] + axis + name[letter.end() :] for axis in axes]
+            if all(other in index for other in others):
+                found.append(tuple(index[other] for other in others))
+                break
+    return tuple(found)
 
 
 def check_sensor(sensor: tuple[int, ...]) -> None:
@@ -319,7 +361,7 @@ def encoding_of(settings: Settings) -> dict[str, Any]:
         "audio": "dt steps frames encoding threshold sample_rate bands low high window floor normalize "
         "mean deviation trim pause center",
         "events": "dt steps frames sensor resize frames_by",
-        "series": "dt encoding threshold signal_mean signal_deviation",
+        "series": "dt encoding threshold magnitudes lags signal_mean signal_deviation",
     }[settings.kind]
     if settings.target_type != "class":
         names += " target_type target_mean target_deviation"

@@ -202,3 +202,19 @@ def test_samples_with_a_target_for_each_step_collate_and_join(tmp_path):
         ff.data.concat([train.subset([0]), train.subset([1, 2])]).batch(range(3)), batch
     )
     assert batch.labels[:, 2].tolist() == [1, 0, -1, 1, 1] + [-1] * 5
+
+
+def test_magnitudes_and_lags_follow_the_signals_and_never_leave_their_window(wrist):
+    keys = {"window_steps": 10, "stride": 10}
+    plain, wide = (
+        load(propose(wrist, **keys, magnitudes=on, lags=[2] * on, rotate=0), wrist) for on in (False, True)
+    )
+    x, (own, length, earlier) = plain.train[1][0], wide.train[1][0].split([4, 1, 4], dim=1)
+    mean, deviation = (
+        torch.tensor(each[:3]) for each in (wide.settings.signal_mean, wide.settings.signal_deviation)
+    )
+    expected = (x[:, :3] * deviation + mean).norm(dim=1) / (mean.square() + deviation.square()).sum().sqrt()
+    torch.testing.assert_close(length[:, 0], 2 * (expected - 1))
+    assert torch.equal(own, x) and torch.equal(earlier, torch.cat([torch.zeros(2, 4), x[:-2]]))
+    with pytest.raises(ValueError, match="the lag 10 reaches beyond every window"):
+        Settings.of("series", **keys, lags=[10])

@@ -1,7 +1,5 @@
 """Batches of standardised signals, with their augmentation, and of targets for each step."""
 
-import functools
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,11 +8,13 @@ from torch import Tensor
 
 from fewfire.data._settings import Settings
 from fewfire.data._sparse import float_type
+from fewfire.data.encoding.features import features_of
 from fewfire.events import Events
 
 
 def pad_signals(clips: Sequence[np.ndarray], settings: Settings) -> Events | Tensor:
     """From `[steps, signals]` arrays."""
+    clips = [features_of(clip, settings) for clip in clips]
     if settings.encoding == "dense":
         return torch.from_numpy(_padded(clips, 0, float_type()))
     from fewfire.data._kernels import send_on_delta  # It loads the compiler.
@@ -39,7 +39,7 @@ def _padded(clips: Sequence[np.ndarray], fill: float, dtype: type) -> np.ndarray
 
 
 def augment_signals(clip: np.ndarray, settings: Settings, draws: Sequence[float]) -> np.ndarray:
-    """`draws` are the sample's uniform numbers. Turning and scaling act on the values in their own units."""
+    """`draws` are the sample's uniform numbers. Turning acts on the values in their own units."""
     stretch, gain, noise, angle, height, azimuth, seed, *_ = draws
     if settings.stretch:
         places = np.arange(0, len(clip) - 1 + 1e-9, 1 / (1 + (2 * stretch - 1) * settings.stretch))
@@ -50,10 +50,8 @@ def augment_signals(clip: np.ndarray, settings: Settings, draws: Sequence[float]
         clip = clip * 10 ** ((2 * gain - 1) * settings.gain / 20)
     if settings.rotate:
         mean, deviation = np.array(settings.signal_mean), np.array(settings.signal_deviation)
-        turn, axes = (
-            _rotation(np.radians(settings.rotate) * angle, height, azimuth),
-            axes_of(settings.signals),
-        )
+        turn = _rotation(np.radians(settings.rotate) * angle, height, azimuth)
+        axes = np.array([columns for columns in settings.vectors if len(columns) == 3])
         values = clip * deviation + mean
         values[:, axes] = values[:, axes] @ turn
         clip = (values - mean) / deviation
@@ -68,16 +66,3 @@ def _rotation(angle: float, height: float, azimuth: float) -> np.ndarray:
     x, y = np.sqrt(1 - z * z) * np.cos(2 * np.pi * azimuth), np.sqrt(1 - z * z) * np.sin(2 * np.pi * azimuth)
     cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
     return np.eye(3) + np.sin(angle) * cross + (1 - np.cos(angle)) * cross @ cross
-
-
-@functools.lru_cache(maxsize=8)
-def axes_of(signals: tuple[str, ...]) -> np.ndarray:
-    """`[sensors, 3]` columns: those whose names differ only in one letter x, y and z, such as acc_x."""
-    names, found = [name.lower() for name in signals], []
-    for name in names:
-        for letter in re.finditer("x", name):
-            others = [name[: letter.start()] + axis + name[letter.end() :] for axis in "xyz"]
-            if set(others) <= set(names):
-                found.append([names.index(other) for other in others])
-                break
-    return np.array(found, np.int64).reshape(-1, 3)

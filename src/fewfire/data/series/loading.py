@@ -11,7 +11,6 @@ import numpy as np
 from fewfire.data._files import natural, text_of
 from fewfire.data._settings import MOVE_IN_TIME, Settings
 from fewfire.data.batches.samples import Samples
-from fewfire.data.batches.series import axes_of
 from fewfire.data.encoding.duplicates import warn_of_duplicates
 from fewfire.data.series import assembly, cutting, finding, reading
 from fewfire.data.series.cutting import Piece
@@ -84,10 +83,6 @@ def _check_augmentation(settings: Settings) -> None:
     moving = MOVE_IN_TIME if settings.per_step else ("trim",) if settings.targets_from != "list" else ()
     if name := next((name for name in moving if getattr(settings, name)), None):
         raise ValueError(f"{name} would move the inputs away from the targets of their steps; set {name} = 0")
-    if settings.rotate and not len(axes_of(settings.signals)):
-        raise ValueError(
-            f"rotate needs three signals named like ax, ay and az, got {list(settings.signals)[:12]}"
-        )
     if settings.stride > settings.window_steps:
         warnings.warn(
             f"stride = {settings.stride} is longer than window_steps = {settings.window_steps}, so "

@@ -61,8 +61,16 @@ def _events(settings: data.Settings) -> Part:
 
 def _series(settings: data.Settings) -> Part:
     members = [Member("float", "features", settings.inputs)]
-    members += [Member("float", "held", len(settings.signals))] * (settings.encoding == "spikes")
-    tables = (
+    members += [Member("float", "held", settings.shape[1])] * (settings.encoding == "spikes")
+    tables = [
         Table(name, np.array(getattr(settings, name), float)) for name in ("signal_mean", "signal_deviation")
-    )
+    ]
+    if settings.magnitudes:
+        tables.append(Table("magnitude_weights", data.magnitude_weights(settings).T.ravel()))
+    if settings.lags:
+        members += (
+            Member("float", "earlier", max(settings.lags) * len(settings.signals)),
+            Member("long", "oldest"),
+        )
+        tables.append(Table("lags", np.array(settings.lags, np.int32)))
     return Part("series", settings, tuple(members), tuple(tables))

@@ -56,6 +56,9 @@ class ModelSettings:
     recurrent_delays: int = key(0, "a recurrence with delays of up to so many steps", _STEPS, _FIRING)
     recurrent_delays_per: str = key("source", "the same choice for those", _PER, _FIRING)
     readout_delays: int = key(0, "the longest delay of the readout's inputs; 0 for none", _STEPS)
+    input_threshold: float = key(
+        -1.0, "the change of an input that a Delta cell sends; -1 for threshold", (-1.0, 1e6), (DELTA,), True
+    )
     layers: tuple[LayerTable, ...] = ()
 
     def __post_init__(self) -> None:

@@ -117,6 +117,8 @@ def _hidden_layer(recipe: Recipe, wired: Wired) -> torch.nn.Module:
     options = {key: getattr(settings, key) for key in kind.keys}
     if DELTA in kind.traits:
         options["track_activity"] = train.delta_penalty > 0
+        if settings.input_threshold >= 0:
+            options["input_threshold"] = settings.input_threshold
     if FIRING not in kind.traits:
         return kind.factory(wired.input.sources, wired.channels, **options)
     options |= {"dropout": settings.dropout, "cap": settings.cap or None}
