@@ -19,7 +19,9 @@ def add_command(commands: Any, name: str, run: Callable[[Any], None], about: str
 def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN", help="the folder of a trained run")
     parser.add_argument("--device", default="cpu", help="a torch device (default: cpu)")
-    parser.add_argument("--backend", default="auto", help="auto (the default), cpu, triton or reference")
+    parser.add_argument(
+        "--backend", default="auto", help="the backend: auto (the default), cpu, triton or reference"
+    )
 
 
 def load(arguments: argparse.Namespace) -> "Run":

@@ -11,9 +11,8 @@ def register(commands: Any) -> None:
     parser = _runs.add_command(commands, "eval", _evaluate, "measure how well a run does its task")
     _runs.add_run(parser)
     parser.add_argument("--data", metavar="DIR", help="where the data set is (default: where it was)")
-    parser.add_argument(
-        "--split", choices=("test", "validation", "train", "all"), default="test", help="(default: test)"
-    )
+    splits, about = ("test", "validation", "train", "all"), "the part of the data to score (default: test)"
+    parser.add_argument("--split", choices=splits, default="test", help=about)
     parser.add_argument("--whole", action="store_true", help="run whole recordings, and not their windows")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

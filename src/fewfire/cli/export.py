@@ -15,12 +15,16 @@ _MOST_LOSS = 0.01  # Of a figure that is a share, beyond which rounded weights g
 def register(commands: Any) -> None:
     parser = _runs.add_command(commands, "export", _export, "write a run as C, ONNX or NIR")
     parser.add_argument("folder", metavar="RUN", help="the folder of a trained run")
-    parser.add_argument("--format", choices=("c", "onnx", "nir"), default="c", help="(default: c)")
+    parser.add_argument("--format", choices=("c", "onnx", "nir"), default="c", help="the format (default: c)")
     parser.add_argument("--out", metavar="DIR", required=True, help="the folder for the files")
-    parser.add_argument("--name", default="model", help="of the files and C's identifiers (default: model)")
+    parser.add_argument(
+        "--name", default="model", help="names the files and C's identifiers (default: model)"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace files of those names")
     only_c = parser.add_argument_group("for C")
-    only_c.add_argument("--bits", type=int, choices=(32, 8), default=32, help="of a weight (default: 32)")
+    only_c.add_argument(
+        "--bits", type=int, choices=(32, 8), default=32, help="the size of a weight (default: 32)"
+    )
     only_c.add_argument("--data", metavar="DIR", help="the data set to test on (default: where it was)")
     only_c.add_argument("--no-eval", action="store_true", help="do not test the exported weights")
     parser.set_defaults(device="cpu", backend="auto")

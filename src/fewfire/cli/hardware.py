@@ -33,20 +33,31 @@ def register(commands: Any) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     export = actions.add_parser("export", help="write the core as Verilog")
-    export.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
+    export.add_argument(
+        "--out", type=Path, metavar="FILE", help="the file to write (default: standard output)"
+    )
     _add_sizes(export, _TIMING | _CAPACITIES)
     export.set_defaults(run=_export)
 
-    replay = actions.add_parser("replay", help="cycles, memory words and fixed-point error for a run")
+    replay = actions.add_parser("replay", help="count a run's cycles, memory words and fixed-point error")
     replay.add_argument("folder", metavar="RUN", help="the folder of a trained Delta RNN")
     replay.add_argument("--data", metavar="DIR", help="where the data set is (default: where it was)")
-    replay.add_argument("--split", choices=("train", "validation", "test"), default="train")
     replay.add_argument(
-        "--samples", type=int, default=256, metavar="N", help="drawn at random (default: 256)"
+        "--split",
+        choices=("train", "validation", "test"),
+        default="train",
+        help="the data to replay (default: train)",
     )
-    replay.add_argument("--batch-size", type=int, metavar="N", help="samples an update (default: the run's)")
-    replay.add_argument("--latency", type=int, metavar="CYCLES", help="of the memory (default: 40)")
-    replay.add_argument("--stall", type=float, metavar="P", help="the chance that it refuses a request")
+    replay.add_argument(
+        "--samples", type=int, default=256, metavar="N", help="how many samples to draw (default: 256)"
+    )
+    replay.add_argument(
+        "--batch-size", type=int, metavar="N", help="samples in one update (default: the run's)"
+    )
+    replay.add_argument("--latency", type=int, metavar="CYCLES", help="the memory's latency (default: 40)")
+    replay.add_argument(
+        "--stall", type=float, metavar="P", help="the chance that the memory refuses a request"
+    )
     _add_sizes(replay, _TIMING)
     replay.add_argument("--simulate", action="store_true", help="also run the Verilog, in Verilator")
     replay.add_argument("--json", action="store_true", help="print one JSON object")

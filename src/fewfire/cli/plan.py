@@ -33,14 +33,14 @@ def register(commands: Any) -> None:
     _runs.add_set(parser)
     device = parser.add_argument_group("a described device, whose local memory is --memory")
     device.add_argument("--chip", choices=CHIPS, help="start from a built-in description")
-    device.add_argument("--latency", metavar="TIME", help="of a transfer to remote memory, such as 20us")
-    device.add_argument("--bandwidth", metavar="RATE", help="to remote memory, such as 10GB/s")
+    device.add_argument("--latency", metavar="TIME", help="the latency of remote memory, such as 20us")
+    device.add_argument("--bandwidth", metavar="RATE", help="the bandwidth to it, such as 10GB/s")
     device.add_argument("--remote-memory", metavar="SIZE", help="its capacity (default: no limit)")
     device.add_argument(
         "--overlap", action=argparse.BooleanOptionalAction, help="whether it computes during a transfer"
     )
     device.add_argument(
-        "--speed", metavar="X", type=float, help="as a multiple of this machine's (default: 1)"
+        "--speed", metavar="X", type=float, help="its speed, as a multiple of this machine's (default: 1)"
     )
 
 

@@ -22,7 +22,7 @@ def register(commands: Any) -> None:
     )
     parser.add_argument("--out", metavar="FILE", help="where to write it (default: NAME.toml)")
     parser.add_argument(
-        "--time-unit", metavar="UNIT", help="s, ms, us or ns, for event files that state none"
+        "--time-unit", metavar="UNIT", help="the unit of files that state none: s, ms, us or ns"
     )
     _runs.add_set(parser)
 

@@ -16,7 +16,9 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--folds", metavar="N", type=int, default=0, help="test on each of N parts of the groups"
     )
-    parser.add_argument("--out", metavar="DIR", required=True, help="its folder; a sweep there is continued")
+    parser.add_argument(
+        "--out", metavar="DIR", required=True, help="the sweep's folder; a sweep there is continued"
+    )
     parser.add_argument("--jobs", metavar="N", type=int, help="runs at a time (default: one for each core)")
     _runs.add_changes(parser)
     parser.add_argument("--device", help="a torch device (default: the recipe's)")

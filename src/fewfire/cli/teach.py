@@ -14,7 +14,11 @@ def register(commands: Any) -> None:
         "examples", metavar="EXAMPLES", nargs="?", help="a folder with a folder for each new class, or a CSV"
     )
     parser.add_argument(
-        "--classes", metavar="NAME", nargs="+", default=(), help="instead, more classes of the run's data set"
+        "--classes",
+        metavar="NAME",
+        nargs="+",
+        default=(),
+        help="in the place of EXAMPLES, more classes of the run's own data set",
     )
     parser.add_argument("--out", metavar="NEW", help="the new run's folder (default: RUN-taught)")
     parser.add_argument(
