@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # what it compiles, or each of the tests' many processes would compile torch from its source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs reference
 
 demo: $(VENV)/.product
 	$(BIN)/fewfire train digits
@@ -19,6 +19,14 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Any warning fails the build, and a broken link or anchor is one. Open build/docs/index.html afterwards.
+docs: $(VENV)/.dev
+	$(BIN)/sphinx-build -q --fail-on-warning --fresh-env -c docs/tools docs build/docs
+
+# Rewrites the pages that come from the docstrings, the recipe keys and the parser.
+reference: $(VENV)/.dev
+	$(BIN)/python -m docs.tools
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,15 +1,14 @@
-"""The manual's programs run, its links lead somewhere, and it names everything that is public."""
+"""The manual's programs run, its links lead somewhere, and its generated pages are fresh."""
 
-import importlib
 import re
 from pathlib import Path
 
 import pytest
 
-import fewfire as ff
+from docs.tools import GENERATED
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SELF_CONTAINED = {
     "README",
     "tour",
@@ -46,8 +45,6 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-@pytest.mark.parametrize("package", ["nn", "cells", "connections", "surrogate", *ff._LAZY])
-def test_the_reference_lists_exactly_the_public_names(package):
-    rows = re.findall(rf"^\| `ff\.{package}` \| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    listed = re.findall(r"`(\w+)`", " ".join(rows))
-    assert sorted(listed) == sorted(importlib.import_module(f"fewfire.{package}").__all__)
+@pytest.mark.parametrize("page", GENERATED, ids=lambda page: page.stem)
+def test_a_generated_page_is_fresh(page):
+    assert page.read_text(encoding="utf-8") == GENERATED[page](), "run `make reference`"
