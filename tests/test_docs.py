@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SELF_CONTAINED = {
     "README",
-    "tour",
+    "state",
     "custom-cells",
     "delta",
     "profiling",
