@@ -545,7 +545,9 @@ class Layer(base.SequenceModule):
         }
         settings |= {name: value for name, value in extras.items() if value}
         sizes = f"{self._connections.get('input', self.in_features)}, {self._shape[0]}"
-        return ", ".join([sizes, *(f"{k}={v!r}" for k, v in settings.items())])
+        # A constant that was a float32, as in a converted model, would otherwise read 0.8999999761581421.
+        shown = {k: float(f"{v:.7g}") if isinstance(v, float) else v for k, v in settings.items()}
+        return ", ".join([sizes, *(f"{k}={v!r}" for k, v in shown.items())])
 
 
 def _connection_of(role: str) -> Callable[[Layer], Connection | None]:
