@@ -14,6 +14,7 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from fewfire import __version__
 
@@ -30,7 +31,24 @@ def _parser() -> argparse.ArgumentParser:
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):
             importlib.import_module(f"{__name__}.{module.name}").register(commands)
+    _add_import(parser)
     return parser
+
+
+def _add_import(parser: argparse.ArgumentParser) -> None:
+    """Gives the option to every command, and to each action of a command that has some."""
+    groups = [action for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
+    for command in dict.fromkeys(each for group in groups for each in group.choices.values()):
+        _add_import(command)
+    if not groups:
+        about = "first run this code, which registers your own cells, connections or tasks; can be repeated"
+        options: dict[str, Any] = {
+            "metavar": "MODULE_OR_FILE",
+            "action": "append",
+            "default": [],
+            "help": about,
+        }
+        parser.add_argument("--import", dest="imports", **options)
 
 
 def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
@@ -58,6 +76,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             _import_torch_quickly()
         with warnings.catch_warnings():
             warnings.showwarning = functools.partial(_show_warning, set())
+            for target in arguments.imports:
+                from fewfire.training import import_code
+
+                import_code(target)
             return arguments.run(arguments) or 0
     except KeyboardInterrupt:
         print("fewfire: interrupted", file=sys.stderr)

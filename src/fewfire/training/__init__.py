@@ -6,10 +6,14 @@ from fewfire.training.incremental.icarl import ICaRL
 from fewfire.training.incremental.lesson import teach
 from fewfire.training.loop.planning import ASSUMED_ACTIVITY as ASSUMED_ACTIVITY
 from fewfire.training.loop.planning import forecast as forecast
+from fewfire.training.recipes.cells import register_cell
+from fewfire.training.recipes.connections import register_connection
+from fewfire.training.recipes.imports import import_code as import_code
 from fewfire.training.recipes.models import build_model
 from fewfire.training.recipes.recipe import RECIPES, Recipe
 from fewfire.training.recipes.recipe import locate as locate
 from fewfire.training.recipes.starter import propose_recipe
+from fewfire.training.recipes.task_settings import register_task
 from fewfire.training.recipes.toml import assignment as assignment
 from fewfire.training.recipes.wiring import outline as outline
 from fewfire.training.recipes.wiring import widest as widest
@@ -31,6 +35,9 @@ __all__ = [
     "load_run",
     "plots",
     "propose_recipe",
+    "register_cell",
+    "register_connection",
+    "register_task",
     "sweep",
     "teach",
     "train",

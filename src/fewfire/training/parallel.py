@@ -13,6 +13,7 @@ from fewfire import distributed
 from fewfire.training.loop.fit import fit
 from fewfire.training.loop.parallel_trainers import DataTrainer, PipelineTrainer, ShardTrainer
 from fewfire.training.loop.watchers import Watchers
+from fewfire.training.recipes.imports import Registrations
 from fewfire.training.recipes.models import check_combines
 from fewfire.training.recipes.recipe import Recipe
 from fewfire.training.recipes.settings import ParallelSettings
@@ -73,7 +74,7 @@ def train(
         if not resume:
             with warnings.catch_warnings(action="ignore"):  # The leader will give them.
                 check_combines(recipe.replace(changes))  # Starting the workers takes seconds.
-        arguments = (recipe, changes, folder, resume, log is not None, settings.mode)
+        arguments = (Registrations(), recipe, changes, folder, resume, log is not None, settings.mode)
 
         def listen(message: str | Warning) -> None:
             if isinstance(message, Warning):
@@ -93,7 +94,15 @@ class _Simulated(PipelineTrainer):
         return True
 
 
-def _work(recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool, logs: bool, mode: str) -> None:
+def _work(
+    _registrations: None,
+    recipe: Recipe,
+    changes: dict[str, Any],
+    folder: Path,
+    resume: bool,
+    logs: bool,
+    mode: str,
+) -> None:
     """A local worker. The leader's lines and warnings come out in the process that started it."""
     kind = _TRAINERS[mode]
 

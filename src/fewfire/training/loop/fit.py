@@ -27,10 +27,10 @@ from fewfire.training.recipes.models import build_model, check_combines, device_
 from fewfire.training.recipes.recipe import Recipe
 from fewfire.training.recipes.wiring import outline
 from fewfire.training.report import results
-from fewfire.training.runs import folders, storage
+from fewfire.training.runs import code, folders, storage
 from fewfire.training.runs.evaluation import evaluate, running
 from fewfire.training.runs.progress import Progress, fingerprint
-from fewfire.training.runs.run import Run, save_model
+from fewfire.training.runs.run import Run, load_weights, save_model
 
 _PROBE_SAMPLES = 32  # More would steady the firing rates, and slow calibration and each epoch's check.
 _MOST_GROUPS_NAMED = 4
@@ -46,7 +46,9 @@ def fit(
         progress = None
         if resume and (folder / folders.STATE).exists():
             stack.enter_context(folders.claimed(folder) if leads else contextlib.nullcontext())
-            progress = Progress.load(folder, recipe.task).resumed(recipe, changes)
+            progress = Progress.load(folder, recipe.task)
+            code.warn_of_changes(progress.code, progress.recipe, folder)
+            progress = progress.resumed(recipe, changes)
         elif leads:
             folders.check_free(folder)
         recipe = progress.recipe if progress else recipe.replace(changes)
@@ -107,7 +109,7 @@ def initial_model(
     torch.manual_seed(recipe.train.seed)
     model = build_model(recipe).to(device_of(recipe))
     if weights is not None:
-        model.load_state_dict(weights)
+        load_weights(model, weights)
     elif fresh and SPIKING in recipe.model.cases and recipe.train.calibrate:
         probe = _probe(recipe, splits)
         calibrate(model, recipe, probe.x, probe.lengths)

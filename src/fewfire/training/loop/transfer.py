@@ -32,10 +32,10 @@ class Origin(NamedTuple):
         if not (folder := recipe.train.start_from):
             return None
         try:
-            _, weights, values = read_model(Path(folder))
+            _, weights, info = read_model(Path(folder))
         except FileNotFoundError as error:
             raise FileNotFoundError(f"train.start_from: {error}") from None
-        return Origin(folder, weights, values)
+        return Origin(folder, weights, info["recipe"])
 
     def scaled_alike(self, recipe: Recipe) -> Recipe:
         """With the scaling of the run's data, where the recipe would otherwise fit its own."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fewfire._schema import check, key, keys, suggest
+from fewfire.training.recipes.registry import listed
 
 _SIZE = (1, 2**20)
 
@@ -76,7 +77,7 @@ class LayerTable:
 
     def to_dict(self) -> dict[str, Any]:
         size = {"conv": _brief(self.conv)} if self.conv else {"units": self.units} if self.units else {}
-        own = {name: list(value) if isinstance(value, tuple) else value for name, value in self.own}
+        own = {name: listed(value) for name, value in self.own}
         return size | own | ({"pool": _brief(self.pool)} if self.pool else {})
 
 

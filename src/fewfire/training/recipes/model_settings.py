@@ -2,32 +2,41 @@
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from fewfire._schema import check, key, meanings, values
+from fewfire._schema import check, key, keys, meanings, values
 from fewfire.connections import LONGEST
-from fewfire.training.recipes.cells import CELLS, DELTA, FIRING, LEAKY, SPIKING, cases_of, kind_of
+from fewfire.training.recipes.cells import CELLS, DELTA, FIRING, LEAKY, SPIKING, THRESHOLD, cases_of, kind_of
+from fewfire.training.recipes.connections import CONNECTIONS, MATRIX
 from fewfire.training.recipes.layer_tables import LayerTable, naming_layer
+from fewfire.training.recipes.registry import REGISTRIES, Keyword, listed
 
 SURROGATES = ("default", "boxcar", "triangle", "superspike", "atan", "sigmoid")
 DELTA_THRESHOLD = 0.1  # That of Chen et al. A higher one sends fewer changes, and follows less closely.
 MOST_LAYERS = 64
 _FIRING, _SPIKING, _LEAKY = (FIRING,), (SPIKING,), (LEAKY,)
 _PER, _STEPS = ("synapse", "source"), (0, LONGEST)
-_OF_MATRICES = ("delays", "recurrent_delays")  # A convolution has no delays.
+# A convolution is the layer's connection, so it has no delays, and no other.
+_OF_MATRICES = {"delays": 0, "recurrent_delays": 0, "connection": MATRIX, "recurrent_connection": ""}
+_STRUCTURE = "cell", "hidden", "layers", "connection", "recurrent_connection"
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """With `layers`, `hidden` is empty, and the other keys hold for each layer that does not set its own."""
+    """With `layers`, `hidden` is empty, and the other keys hold for each layer that does not set its own.
 
-    cell: str = key("lif", ", ".join(CELLS))
+    `own` has the keys that registered cells and connections bring, as (key, value) pairs. They stay apart
+    from any field of the same name, whose default and range are the built-in cells'. `stated` names the keys
+    that were given, since one that was left out must take the default of whichever cell comes next.
+    """
+
+    cell: str = key("lif", ", ".join(CELLS) + ", or a registered cell")
     hidden: tuple[int, ...] = key((128,), "the width of each hidden layer", (1, 2**20))
     recurrent: bool = key(False, "feed each layer's spikes back into it", only=_SPIKING)
     bias: bool = key(False, "add a learned current to each neuron", only=_SPIKING)
     threshold: float = key(
-        1.0, "the potential that fires, or the change that a Delta cell sends", (0.0, 1e6), (SPIKING, DELTA)
+        1.0, "the potential that fires, or the change that a Delta cell sends", (0.0, 1e6), (THRESHOLD, DELTA)
     )
     reset: str = key("subtract", '"subtract" the threshold, or go to "zero"', ("subtract", "zero"), _LEAKY)
     beta: float = key(0.9, "share of the potential kept each step", (0.0, 1.0), _LEAKY)
@@ -60,10 +69,22 @@ class ModelSettings:
         -1.0, "the change of an input that a Delta cell sends; -1 for threshold", (-1.0, 1e6), (DELTA,), True
     )
     layers: tuple[LayerTable, ...] = ()
+    tau: float = key(
+        0.0, "the potential's time constant in steps, in the place of beta; 0 for none", (0.0, 1e9), _LEAKY
+    )
+    bidirectional: bool = key(
+        False, "also read each sample backwards, with as many neurons again", only=_FIRING
+    )
+    connection: str = key(MATRIX, ", ".join(CONNECTIONS) + ", or a registered connection", only=_FIRING)
+    recurrent_connection: str = key("", "the same for a recurrence, which this turns on", only=_FIRING)
+    own: tuple[tuple[str, Any], ...] = ()
+    stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         kind_of(self.cell)
         check(self, "model.")
+        CONNECTIONS.find(self.connection, "model.connection")
+        CONNECTIONS.find(self.recurrent_connection or MATRIX, "model.recurrent_connection")
         if not isinstance(self.layers, list | tuple) or not all(
             isinstance(table, Mapping | LayerTable) for table in self.layers
         ):
@@ -105,9 +126,35 @@ class ModelSettings:
         return cases_of(self.cells)
 
     @property
+    def named(self) -> list[tuple[str, str]]:
+        """The cells and the connections that the layers name, each as ("cell" or "connection", name)."""
+        return list(dict.fromkeys(each for table in self.tables for each in self._named_by(table)))
+
+    def _named_by(self, table: LayerTable) -> list[tuple[str, str]]:
+        if not table.has_cell:
+            return []
+        own = {name: getattr(self, name) for name in _STRUCTURE} | dict(table.own)
+        has_choice = not table.conv and FIRING in kind_of(own["cell"]).traits
+        connections = [own["connection"], own["recurrent_connection"]] if has_choice else []
+        return [("cell", own["cell"]), *(("connection", name) for name in connections if name)]
+
+    def keywords(self, table: LayerTable) -> list[tuple[str, Keyword]]:
+        """Those that a layer's cell and connections bring."""
+        entries = [REGISTRIES[kind][name] for kind, name in self._named_by(table)]
+        return [pair for entry in entries for pair in entry.keywords.items()]
+
+    def meanings(self) -> dict[str, str]:
+        """A line on each key that applies."""
+        brought = {
+            k: f"of the {kind} {name}" for kind, name in self.named for k in REGISTRIES[kind][name].keywords
+        }
+        return brought | meanings(self, *self.cases)
+
+    @property
     def thresholds_changes(self) -> bool:
         """Whether `threshold` is a Delta cell's. That and a spiking cell's share only a name."""
-        return DELTA in self.cases and SPIKING not in self.cases
+        brought = (name for table in self.tables for name, _ in self.keywords(table))
+        return DELTA in self.cases and THRESHOLD not in self.cases and "threshold" not in brought
 
     @property
     def has_norm(self) -> bool:
@@ -116,48 +163,113 @@ class ModelSettings:
     @property
     def has_delays(self) -> bool:
         layers = [self.of_layer(table) for table in self.tables if table.has_cell]
-        return bool(self.readout_delays) or any(each.delays or each.recurrent_delays for each in layers)
+        has_own = any(each.delays or each.recurrent_delays for each in layers)
+        return bool(self.readout_delays) or has_own or ("connection", "delays") in self.named
+
+    @property
+    def has_both_directions(self) -> bool:
+        return any(self.of_layer(table).bidirectional for table in self.tables if table.has_cell)
 
     def of_layer(self, table: LayerTable) -> "ModelSettings":
         """The settings of a model that has only this layer. What it has no use for is at its default."""
         own = dict(table.own)
         cases = cases_of([own.get("cell", self.cell)])
-        shared = values(self, *cases) | {"hidden": table.conv.channels if table.conv else table.units}
+        used = {*meanings(self, *cases), *(name for name, _ in self.keywords(table))}
+        shared = {name: value for name, value in self._values().items() if name in used}
+        shared["hidden"] = table.conv.channels if table.conv else table.units
         if DELTA in cases and not self.thresholds_changes:
             shared["threshold"] = DELTA_THRESHOLD
-        return _made(shared, dict.fromkeys(_OF_MATRICES, 0) if table.conv else {}, own)
+        return _made(shared, _OF_MATRICES if table.conv else {}, own)
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that apply, such that `ModelSettings.of(s.to_dict()) == s`."""
-        found = values(self, *self.cases)
+        found = self._values()
         if self.layers:
             del found["hidden"]
             found["layers"] = [table.to_dict() for table in self.layers]
         return found
 
+    def to_change(self) -> dict[str, Any]:
+        """As `to_dict`, without the defaults that were never stated."""
+        defaults = {each.name: listed(each.default) for each in keys(self)}
+        defaults["threshold"] = DELTA_THRESHOLD if self.thresholds_changes else defaults["threshold"]
+        defaults |= {name: listed(value) for name, value in self.own}
+        found = self.to_dict().items()
+        return {name: value for name, value in found if name in self.stated or value != defaults.get(name)}
+
+    def _values(self) -> dict[str, Any]:
+        """A key that is left out, and whose default differs from layer to layer, has no value for all."""
+        brought = {name for table in self.tables for name, _ in self.keywords(table)}
+        declared = {name: value for name, value in values(self, *self.cases).items() if name not in brought}
+        return declared | {name: listed(value) for name, value in self.own}
+
     def _checked(self, index: int, given: LayerTable | Mapping[str, Any]) -> LayerTable:
         with naming_layer(index):
-            table = given if isinstance(given, LayerTable) else LayerTable.of(given, _OF_A_LAYER)
+            table = given if isinstance(given, LayerTable) else LayerTable.of(given, _keys_of_a_layer())
             own = dict(table.own)
-            alone = _made({"cell": self.cell}, own)
+            alone = _made({name: getattr(self, name) for name in ("cell", *_STRUCTURE[3:])}, own)
             if table.conv and FIRING not in alone.cases:
                 raise ValueError(f"the cell {alone.cell!r} takes no convolution; a spiking cell or egru does")
-            used = {*meanings(alone, *alone.cases)} - {*(_OF_MATRICES if table.conv else ())}
+            used = {*alone.meanings()} - {*(_OF_MATRICES if table.conv else ())}
             if idle := [name for name in own if name not in used]:
                 what = (
                     "a convolution" if table.conv and idle[0] in _OF_MATRICES else f"the cell {alone.cell!r}"
                 )
                 raise ValueError(f"{what} has no use for {idle[0]}")
-        return dataclasses.replace(table, own=tuple((name, getattr(alone, name)) for name in own))
+        checked = vars(alone) | dict(alone.own)
+        return dataclasses.replace(table, own=tuple((name, checked[name]) for name in own))
 
 
 def _made(*sources: Mapping[str, Any]) -> ModelSettings:
     """Of these keys, where a later source overrules an earlier one."""
-    return ModelSettings(**{name: value for source in sources for name, value in source.items()})
+    given = {name: value for source in sources for name, value in source.items()}
+    bare = ModelSettings(**{name: given[name] for name in _STRUCTURE if name in given})
+    own, applying = _brought(bare, given), meanings(bare, *bare.cases)
+    # A value that is meant for a registered cell need not suit a field that no layer reads.
+    foreign = {*CELLS.keywords(), *CONNECTIONS.keywords()} - applying.keys()
+    fields = {name: value for name, value in (given | own).items() if name not in foreign}
+    return ModelSettings(**fields, own=tuple(sorted(own.items())), stated=frozenset(given))
 
 
-_OF_A_LAYER = tuple(
-    name
-    for name in ModelSettings.__dataclass_fields__
-    if name not in ("hidden", "layers") and not name.startswith("readout")
-)
+def _brought(bare: ModelSettings, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The value of each factory's keyword: as it was given, or else the default, if all layers have one."""
+    keywords = [pair for table in bare.tables for pair in bare.keywords(table)]
+    defaults = [(name, each.default if each.has_value else None) for name, each in keywords]
+    for table in bare.tables if keywords else ():
+        cases = cases_of([dict(table.own).get("cell", bare.cell)]) if table.has_cell else ()
+        declared = meanings(bare, *cases).keys() - dict(bare.keywords(table)).keys()
+        defaults += [(name, getattr(bare, name)) for name in declared]
+    own = {}
+    for name, keyword in keywords:
+        if name in given:
+            own[name] = keyword.checked(f"model.{name}", given[name])
+        elif keyword.has_value and len({value for other, value in defaults if other == name}) == 1:
+            own[name] = keyword.default
+    return own
+
+
+DECLARED = (*(each.name for each in keys(ModelSettings)), "layers")
+
+
+def brought_keys() -> list[str]:
+    """The other keys of [model], which registered cells and connections bring."""
+    return sorted({*CELLS.keywords(), *CONNECTIONS.keywords()} - {*DECLARED})
+
+
+def check_names(given: Mapping[str, Any]) -> None:
+    """Comes before any check of keys, since those of an unknown cell would be taken for misspellings."""
+    for name, registry in ("cell", CELLS), ("connection", CONNECTIONS), ("recurrent_connection", CONNECTIONS):
+        if given.get(name) and isinstance(given[name], str):
+            registry.find(given[name], f"model.{name}")
+    for index, table in enumerate(layers if isinstance(layers := given.get("layers"), list | tuple) else ()):
+        with naming_layer(index):
+            check_names(
+                {k: v for k, v in table.items() if k != "layers"} if isinstance(table, Mapping) else {}
+            )
+
+
+def _keys_of_a_layer() -> list[str]:
+    declared = [
+        name for name in DECLARED if name not in ("hidden", "layers") and not name.startswith("readout")
+    ]
+    return declared + brought_keys()

@@ -1,6 +1,9 @@
 """Builds the network that a recipe describes."""
 
 import dataclasses
+import functools
+import inspect
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +13,10 @@ from fewfire import nn, surrogate
 from fewfire.connections import Delays, Matrix
 from fewfire.data import Batch
 from fewfire.training.recipes.cells import CELLS, DELTA, FIRING, SPIKING
+from fewfire.training.recipes.connections import MATRIX
 from fewfire.training.recipes.model_settings import ModelSettings
 from fewfire.training.recipes.recipe import Recipe
+from fewfire.training.recipes.registry import REQUIRED, arguments
 from fewfire.training.recipes.wiring import Wired, count_weights, features_of, outline, size_key, wire
 
 MAX_WEIGHTS = 2**32
@@ -83,7 +88,14 @@ def check_combines(recipe: Recipe) -> None:
             f'{what}; {instead}, or set norm = "none"'
         )
     delays = dataclasses.replace(model, readout_delays=0).has_delays  # The readout is never split.
-    if mode == "shard" and (delays or any(table.conv for table in model.tables)):
+    if model.has_both_directions and (recipe.train.memory or mode == "shard"):
+        raise ValueError(
+            "a bidirectional layer needs all the steps at once and all its neurons in one process, so it "
+            'does not combine with train.memory or parallel.mode = "shard"; lower train.batch_size, or use '
+            'the mode "data" or "pipeline"'
+        )
+    others = any(kind == "connection" and name != MATRIX for kind, name in model.named)
+    if mode == "shard" and (delays or others or any(table.conv for table in model.tables)):
         raise ValueError(
             'parallel.mode = "shard" splits only plain matrices; for convolutions or delays, use the mode '
             '"data" or "pipeline"'
@@ -109,7 +121,7 @@ def device_of(recipe: Recipe) -> torch.device:
 
 
 def to_device(batch: Batch, recipe: Recipe) -> Batch:
-    return batch if recipe.train.device == "cpu" else Batch(*(part.to(recipe.train.device) for part in batch))
+    return batch if recipe.train.device == "cpu" else batch.to(recipe.train.device)
 
 
 def _hidden_layer(recipe: Recipe, wired: Wired) -> torch.nn.Module:
@@ -125,13 +137,62 @@ def _hidden_layer(recipe: Recipe, wired: Wired) -> torch.nn.Module:
     options |= {"track_activity": train.rate_penalty > 0}
     if settings.norm != "none":
         options["norm"] = settings.norm
-    if settings.recurrent_delays:
+    if settings.recurrent_delays or settings.recurrent_connection:
         options["recurrent"] = wired.recurrence
-    if settings.parametric:
+    if settings.bidirectional:
+        options["bidirectional"] = True
+    if settings.tau:
+        del options["beta"]
+        options["tau"] = nn.Learned(settings.tau) if settings.parametric else settings.tau
+    elif settings.parametric:
         options["beta"] = nn.Learned(settings.beta, 0, 1)
     inputs = wired.input.sources if type(wired.input) is Matrix else wired.input
-    layer: Any = kind.factory(inputs, wired.channels, **options)
-    layer.surrogate = _surrogate(settings, layer.surrogate)
+    make = kind.factory if settings.cell in CELLS.built_in else functools.partial(_registered, wired)
+    layer: Any = make(inputs, wired.channels, **options)
+    if settings.surrogate != "default" or settings.surrogate_shape or settings.cutoff:
+        if not isinstance(getattr(layer, "surrogate", None), surrogate.Surrogate):
+            raise ValueError(
+                "model.surrogate, surrogate_shape and cutoff change a layer's constant named surrogate, "
+                f"which the cell {settings.cell!r} does not have"
+            )
+        layer.surrogate = _surrogate(settings, layer.surrogate)
+    return layer
+
+
+def _registered(wired: Wired, inputs: Any, units: int, **options: Any) -> torch.nn.Module:
+    """Calls a user's factory with what it takes, and checks that the layer is what the recipe asks for."""
+    settings, entry = wired.settings, CELLS[name := wired.settings.cell]
+    options = {"recurrent": settings.recurrent, "bias": settings.bias} | options
+    given = {key: value for key, value in dict(settings.own).items() if key not in options}
+    given = arguments(entry, given | options, "model", name)
+    parameters = inspect.signature(entry.factory).parameters
+    given |= {
+        key: value for key, value in options.items() if key in parameters or (value and entry.takes(key))
+    }
+    if "surrogate" in parameters and parameters["surrogate"].default is REQUIRED:
+        given["surrogate"] = nn.DEFAULT_SURROGATE
+    layer = entry.factory(inputs, units, **given)
+    if not isinstance(layer, nn.SequenceModule):
+        raise ValueError(
+            f"expected the factory of {name!r} to give a fewfire.nn.Layer, got {type(layer).__name__}"
+        )
+    has = {key: key in given for key in options}
+    if isinstance(layer, nn.Layer):
+        for key in ("dropout", "cap", "track_activity"):  # A layer can take these after it is made.
+            if options[key]:
+                setattr(layer, key, options[key])
+        has = {"recurrent": layer.recurrent_weight is not None, "bias": layer.bias is not None}
+        has |= {"norm": layer._has_norm, "bidirectional": layer.bidirectional}
+    if lacking := [key for key, is_there in has.items() if options.get(key) and not is_there]:
+        raise ValueError(
+            f"the recipe asks for {lacking[0]}, which the factory of {name!r} does not give its layer; "
+            "let it take **options, and pass them on to fewfire.nn.Layer"
+        )
+    if isinstance(layer, nn.Layer) and (sent := math.prod(layer._out_shape)) != math.prod(wired.out_shape):
+        raise ValueError(
+            f"expected the factory of {name!r} to give a layer with {math.prod(wired.out_shape):,} outputs, "
+            f"got one with {sent:,}; for both directions, set model.bidirectional"
+        )
     return layer
 
 

@@ -18,7 +18,8 @@ from fewfire.data import MAX_STEPS, Settings
 from fewfire.tasks import Task
 from fewfire.training.recipes import task_settings, toml
 from fewfire.training.recipes.layer_tables import with_key
-from fewfire.training.recipes.model_settings import ModelSettings
+from fewfire.training.recipes.model_settings import DECLARED, ModelSettings, brought_keys, check_names
+from fewfire.training.recipes.registry import REGISTRIES
 from fewfire.training.recipes.settings import DELAYED, ParallelSettings, TrainSettings
 
 PathLike = str | os.PathLike[str]
@@ -29,7 +30,7 @@ RECIPES = tuple(sorted(file.stem for file in _FOLDER.glob("*.toml")))
 # In the order in which a key without its section is looked up.
 _KEYS = {
     "train": tuple(TrainSettings.__dataclass_fields__),
-    "model": tuple(ModelSettings.__dataclass_fields__),
+    "model": DECLARED,
     "data": ("path", *(name for name in Settings.__dataclass_fields__ if name != "target_type")),
     "parallel": tuple(ParallelSettings.__dataclass_fields__),
     "task": task_settings.keys(),
@@ -97,7 +98,7 @@ class Recipe:
     def replace(self, changes: Mapping[str, Any]) -> Recipe:
         """A copy with changes such as `{"model.cell": "egru", "epochs": 5, "layers.0.conv.kernel": 5}`."""
         named, values = with_full_keys(changes), self.to_dict()
-        values["model"] = _changed_model(values["model"], named)
+        values["model"] = _changed_model(self.model.to_change(), named)
         model = ModelSettings.of(values["model"])
         stale = _idle(values, model)
         if model.thresholds_changes != self.model.thresholds_changes:
@@ -106,7 +107,8 @@ class Recipe:
             if f"{section}.{key}" not in named:  # Those that were asked for get a warning.
                 values[section].pop(key, None)
         if "task.kind" in named:
-            new = task_settings.from_values({"kind": named["task.kind"]}, self.task)
+            given = {name.removeprefix("task."): v for name, v in named.items() if name.startswith("task.")}
+            new = task_settings.from_values(given, self.task)
             values["task"] = task_settings.carried_over(self.task, new)
         for name, value in named.items():
             section, key = name.split(".", 1)
@@ -119,7 +121,8 @@ class Recipe:
 
     def with_task(self, task: Task) -> Recipe:
         """A copy for this task. Keys that the task leaves at their defaults keep the recipe's values."""
-        return Recipe.from_dict(self.to_dict() | {"task": task_settings.carried_over(self.task, task)}, task)
+        sections = {"model": self.model.to_change(), "task": task_settings.carried_over(self.task, task)}
+        return Recipe.from_dict(self.to_dict() | sections, task)
 
     def task_for(self, training: bool = False) -> Task:
         """The task, set up for this recipe's data. Only training smooths the labels."""
@@ -142,6 +145,7 @@ class Recipe:
     def to_toml(self) -> str:
         """The text of a recipe file, with a comment on each setting."""
         comments = {name: meanings(each, *_cases(self.model)) for name, each in self._sections().items()}
+        comments["model"] = self.model.meanings()
         comments["data"] = self.data.describe() | {"path": "the data's folder or list, relative to this file"}
         comments |= {} if self.task == task_settings.DEFAULT else {"task": task_settings.comments(self.task)}
         return toml.write(self.to_dict(), comments)
@@ -176,6 +180,9 @@ def locate(source: PathLike) -> Path:
 
 
 def with_full_keys(changes: Mapping[str, Any] | None) -> dict[str, Any]:
+    check_names(
+        {key.rpartition(".")[2]: v for key, v in (changes or {}).items() if not key.startswith("task.")}
+    )
     return {_full_key(key): value for key, value in (changes or {}).items()}
 
 
@@ -186,15 +193,28 @@ def _full_key(name: str) -> str:
     section, _, key = name.rpartition(".")
     if section == "task":  # Each task has keys of its own, and checks them.
         return name
-    homes = [home for home, keys in _KEYS.items() if key in keys]
+    tables = [*_KEYS.items(), ("model", brought_keys()), ("task", task_settings.TASKS.keywords())]
+    homes = [home for home, keys in tables if key in keys]
+    if not section and key not in _OF_COMMANDS and (rivals := _registered_homes(key) - {*homes[:1]}):
+        raise ValueError(f"the key {key!r} has two meanings; write {min(rivals)}.{key} or {homes[0]}.{key}")
     if homes and (not section or section in homes):
         return f"{section or homes[0]}.{key}"
     if homes:
         raise ValueError(f"unknown recipe key {name!r}; did you mean '{homes[0]}.{key}'?")
-    known = _KEYS.get(section) or [key for keys in _KEYS.values() for key in keys]
+    known = [key for home, keys in tables if home == section or section not in _KEYS for key in keys]
     raise ValueError(f"unknown recipe key {name!r}; {suggest(_SYNONYMS.get(key, key), known)}")
 
 
+def _registered_homes(key: str) -> set[str]:
+    """The sections in which a user's own factory has this keyword."""
+    return {
+        "task" if kind == "task" else "model"
+        for kind, registry in REGISTRIES.items()
+        if any(key in registry[name].keywords for name in registry.keys() - registry.built_in)
+    }
+
+
+_OF_COMMANDS = "path", "epochs", "device", "backend", "workers"  # Options set these by their short names.
 # Other libraries' names, which no measure of spelling would match.
 _SYNONYMS = {"lr": "learning_rate", "theta": "threshold", "neuron": "cell"}
 
@@ -202,6 +222,8 @@ _SYNONYMS = {"lr": "learning_rate", "theta": "threshold", "neuron": "cell"}
 def _checked_sections(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     if (version := values.get("version", VERSION)) != VERSION:
         raise ValueError(f"expected version = {VERSION}, which this fewfire reads, got version {version!r}")
+    if isinstance(model := values.get("model"), Mapping):
+        check_names(model)
     for section, table in values.items():
         if section == "version":
             continue
@@ -246,5 +268,5 @@ _OF_DELAYS = meanings(TrainSettings, DELAYED).keys() - meanings(TrainSettings, "
 def _idle(sections: Mapping[str, Any], model: ModelSettings) -> list[tuple[str, str]]:
     """The (section, key) of each setting that is given, and that this model has no use for."""
     cases = _cases(model)
-    used = {"model": ["layers", *meanings(ModelSettings, *cases)], "train": meanings(TrainSettings, *cases)}
+    used = {"model": ["layers", *model.meanings()], "train": meanings(TrainSettings, *cases)}
     return [(name, key) for name, keys in used.items() for key in sections[name] if key not in keys]

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fewfire import nn
-from fewfire.connections import Connection, Conv1d, Conv2d, Delays, Matrix, Shape
+from fewfire.connections import Connection, Matrix, Shape
 from fewfire.training.recipes.cells import CELLS, SPIKING
+from fewfire.training.recipes.connections import CONNECTIONS, MATRIX, for_each_axis
 from fewfire.training.recipes.layer_tables import Conv, Pool, naming_layer
 from fewfire.training.recipes.model_settings import ModelSettings
 from fewfire.training.recipes.recipe import Recipe
+from fewfire.training.recipes.registry import arguments
 
 
 class Wired(NamedTuple):
@@ -25,11 +27,18 @@ class Wired(NamedTuple):
 
     @property
     def out_shape(self) -> Shape:
-        return self.input.out_shape(self.channels)
+        channels, *axes = self.input.out_shape(self.channels)
+        return (channels * self.directions, *axes)
+
+    @property
+    def directions(self) -> int:
+        return 1 + self.settings.bidirectional
 
     def parameters(self, connection: Connection | None) -> int:
-        width = CELLS[self.settings.cell].gates * math.prod(self.out_shape)
-        return sum(map(math.prod, connection.parameters(width).values())) if connection else 0
+        width = CELLS[self.settings.cell].gates * math.prod(self.input.out_shape(self.channels))
+        return (
+            self.directions * sum(map(math.prod, connection.parameters(width).values())) if connection else 0
+        )
 
 
 def wire(recipe: Recipe) -> list[Wired | nn.MaxPool2d | nn.AvgPool2d]:
@@ -85,17 +94,16 @@ def _parts(recipe: Recipe) -> Iterator[tuple[Any, Shape]]:
 
 
 def _layer(settings: ModelSettings, conv: Conv | None, shape: Shape) -> Wired:
-    units, inputs = settings.hidden[0], math.prod(shape)
-    connection: Connection = Matrix(inputs)
+    units = settings.hidden[0]
     if conv:
-        shape = shape if len(shape) > 1 else (1, inputs)
-        sizes = {name: _sizes(f"conv.{name}", getattr(conv, name), shape) for name in _WINDOW}
-        connection = (Conv2d if len(shape) == 3 else Conv1d)(shape, groups=conv.groups, **sizes)
-    elif settings.delays:
-        connection = Delays(inputs, settings.delays, settings.delays_per)
+        connection = CONNECTIONS["conv"].factory(
+            shape, **{k: v for k, v in vars(conv).items() if k != "channels"}
+        )
+    else:
+        connection = _connection(settings, "", shape)
     recurrence: Connection | None = None
-    if settings.recurrent_delays:
-        recurrence = Delays(units, settings.recurrent_delays, settings.recurrent_delays_per)
+    if settings.recurrent_delays or settings.recurrent_connection:
+        recurrence = _connection(settings, "recurrent_", connection.out_shape(units))
     elif settings.recurrent or SPIKING not in settings.cases:
         recurrence = connection.recurrence(units) or Matrix(units)
     layer = Wired(settings, connection, recurrence)
@@ -103,13 +111,26 @@ def _layer(settings: ModelSettings, conv: Conv | None, shape: Shape) -> Wired:
     return layer
 
 
-_WINDOW = ("kernel", "stride", "padding", "dilation")
+def _connection(settings: ModelSettings, prefix: str, shape: Shape) -> Connection:
+    name, longest, per = (getattr(settings, prefix + key) for key in ("connection", "delays", "delays_per"))
+    if longest and name not in ("", MATRIX):
+        raise ValueError(f"expected {prefix}delays or the {prefix}connection {name!r}, not both")
+    if longest:
+        return CONNECTIONS["delays"].factory(shape, longest, per)
+    entry = CONNECTIONS[name]
+    connection = entry.factory(shape, **arguments(entry, dict(settings.own), "model", name))
+    if not isinstance(connection, Connection) or connection.sources != math.prod(shape):
+        raise ValueError(
+            f"expected the factory of {name!r} to give a Connection from {math.prod(shape):,} sources, "
+            f"got {connection!r}"
+        )
+    return connection
 
 
 def _pool(pool: Pool, shape: Shape) -> tuple[nn.MaxPool2d | nn.AvgPool2d, Shape]:
     """A row, with or without channels, is pooled as a map of height 1."""
     given = {"kernel": pool.kernel, "stride": pool.stride or pool.kernel, "padding": pool.padding}
-    sizes = {name: _sizes(f"pool.{name}", value, shape) for name, value in given.items()}
+    sizes = {name: for_each_axis(f"pool.{name}", value, shape) for name, value in given.items()}
     kind = nn.MaxPool2d if pool.kind == "max" else nn.AvgPool2d
     if len(shape) == 3:
         module = kind(shape, **sizes)
@@ -117,11 +138,3 @@ def _pool(pool: Pool, shape: Shape) -> tuple[nn.MaxPool2d | nn.AvgPool2d, Shape]
     sizes = {name: (0 if name == "padding" else 1, *value) for name, value in sizes.items()}
     module = kind((math.prod(shape[:-1]), 1, shape[-1]), **sizes)
     return module, (*shape[:-1], module.out_shape[-1])
-
-
-def _sizes(name: str, given: Shape, shape: Shape) -> Shape:
-    axes = max(len(shape) - 1, 1)
-    if len(given) not in (1, axes):
-        wanted = "one number, or [height, width]," if axes == 2 else "one number"
-        raise ValueError(f"expected {name} to be {wanted} for an input of shape {shape}, got {list(given)}")
-    return given * (axes // len(given))

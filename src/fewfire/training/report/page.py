@@ -76,7 +76,7 @@ def _traffic(run: Run, example: Batch) -> dict[str, Events | Tensor]:
         for name, layer in list(run.model.named_children())[:-1]:
             if isinstance(layer, nn.SequenceModule):
                 x, _ = layer(x)
-                events = sent.get(layer)
+                events = None if getattr(layer, "bidirectional", False) else sent.get(layer)
                 traffic[label(run.model, name)] = x if events is None else events
     finally:
         engine.observers.remove(observe)

@@ -71,7 +71,7 @@ class Evaluation:
 
 @contextlib.contextmanager
 def running(recipe: Recipe) -> Iterator[None]:
-    """Selects the recipe's backend, and leaves torch's generator as it was."""
+    """Selects the recipe's backend and seed, so that noise repeats, and leaves torch's generator alone."""
     device = device_of(recipe)
     devices = [] if device.type == "cpu" else [device]
     with (
@@ -79,6 +79,7 @@ def running(recipe: Recipe) -> Iterator[None]:
         torch.random.fork_rng(devices, device_type=device.type),
         engine.backend(recipe.train.backend),
     ):
+        torch.default_generator.manual_seed(recipe.train.seed)
         yield
 
 
@@ -100,9 +101,11 @@ def outputs(model: nn.Sequential, recipe: Recipe, batches: Iterable[Batch]) -> l
 
 def in_spans(model: torch.nn.Module, batch: Batch) -> Iterator[tuple[slice, Tensor]]:
     """The output of every step, a span at a time with the state carried, so that any length fits."""
-    state = None
-    for start in range(0, len(batch.x), _SPAN):
-        x = batch.x[start : start + _SPAN]
+    state, span = None, _SPAN
+    if any(getattr(module, "bidirectional", False) for module in model.modules()):
+        span = max(len(batch.x), 1)  # Its first step depends on the last.
+    for start in range(0, len(batch.x), span):
+        x = batch.x[start : start + span]
         y, state = model(x, state, lengths=(batch.lengths - start).clamp(0, len(x)))
         yield slice(start, start + len(x)), y
 

@@ -66,6 +66,7 @@ def _changes_for_nir(recipe: Recipe) -> Iterator[str]:
             "cell=lif": layer.cell not in _NIR_CELLS,
             "reset=zero": layer.reset != "zero",
             "cap=0": layer.cap,
+            "bidirectional=false": layer.bidirectional,
             "delays_per=source": layer.delays and layer.delays_per != "source",
             "recurrent_delays_per=source": layer.recurrent_delays and layer.recurrent_delays_per != "source",
             "alpha=0.99": layer.alpha == 1,

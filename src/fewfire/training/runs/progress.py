@@ -18,6 +18,7 @@ from fewfire.tasks import Task
 from fewfire.training.recipes import task_settings
 from fewfire.training.recipes.recipe import Recipe, saved_recipe
 from fewfire.training.runs import folders, storage
+from fewfire.training.runs.code import record
 from fewfire.training.runs.storage import Tensors
 
 # Settings that a resumed run may change, since the updates made so far do not depend on them.
@@ -38,12 +39,13 @@ class Progress:
     weights: Tensors = field(default_factory=dict)
     best: Tensors = field(default_factory=dict)
     trainer: Tensors = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)  # The hashes that were loaded. A save takes new ones.
 
     def save(self, folder: Path) -> None:
         """One file holds it all, so that its parts cannot be from different epochs."""
         changed = {".".join(key.split(".")[:2]) for key in self.changes}  # The layers are saved as a whole.
         changes = {key: value for key, value in flat(self.recipe).items() if key in changed}
-        info = {"recipe": self.recipe.to_dict(), "changes": changes}
+        info = {"recipe": self.recipe.to_dict(), "changes": changes, **record(self.recipe)}
         info |= {name: getattr(self, name) for name in ("fingerprint", "threads", "history", "best_epoch")}
         tensors = storage.pack(weights=self.weights, best=self.best, trainer=self.trainer)
         storage.save(folder / folders.STATE, "resume", tensors, info)

@@ -17,7 +17,7 @@ from fewfire.data import Samples
 from fewfire.tasks import Task
 from fewfire.training.recipes.models import build_model, device_of
 from fewfire.training.recipes.recipe import PathLike, Recipe, saved_recipe
-from fewfire.training.runs import folders, storage
+from fewfire.training.runs import code, folders, storage
 from fewfire.training.runs.evaluation import Evaluation, evaluate
 from fewfire.training.runs.memory import Memory
 from fewfire.training.runs.prediction import Prediction, predict
@@ -156,6 +156,8 @@ def load_run(
 ) -> Run:
     """Loads the best model so far of a run, even while it trains.
 
+    A registered cell must be registered again first. A warning says if its code has changed since the run.
+
     Args:
         folder: The run's folder, or its `model.safetensors`, which is the only file that is needed.
         device: The torch device to put the model on.
@@ -170,16 +172,17 @@ def load_run(
         >>> run.recipe.data.source
         'digits'
     """
-    home, weights, values = read_model(Path(folder).expanduser())
-    recipe = saved_recipe(values, task).replace({"device": device, "backend": backend})
+    home, weights, info = read_model(Path(folder).expanduser())
+    recipe = saved_recipe(info["recipe"], task).replace({"device": device, "backend": backend})
+    code.warn_of_changes(info.get("code", {}), recipe, home)
     with torch.random.fork_rng(devices=[]):
         model = build_model(recipe)
-    model.load_state_dict(weights)
+    load_weights(model, weights)
     return Run(home, recipe, model.to(device_of(recipe)).eval())
 
 
 def read_model(path: Path) -> tuple[Path, storage.Tensors, dict[str, Any]]:
-    """The run's folder, its weights, and its recipe as plain values."""
+    """The run's folder, its weights, and its "recipe" as plain values with any "code"."""
     file = path if path.is_file() and path.suffix == ".safetensors" else path / folders.MODEL
     if not file.is_file():
         hint = "; no epoch has finished, so train with --resume" if (path / folders.STATE).exists() else ""
@@ -187,8 +190,17 @@ def read_model(path: Path) -> tuple[Path, storage.Tensors, dict[str, Any]]:
             f"found no trained run in {path}: expected a folder with {folders.MODEL}{hint}"
         )
     weights, info = storage.load(file, "model")
-    return file.parent, weights, info["recipe"]
+    return file.parent, weights, info
 
 
 def save_model(folder: Path, recipe: Recipe, weights: storage.Tensors) -> None:
-    storage.save(folder / folders.MODEL, "model", weights, {"recipe": recipe.to_dict()})
+    storage.save(
+        folder / folders.MODEL, "model", weights, {"recipe": recipe.to_dict(), **code.record(recipe)}
+    )
+
+
+def load_weights(model: torch.nn.Module, weights: storage.Tensors) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:  # A registered factory may now make another layer.
+        raise ValueError(f"the run's weights do not fit its model: {' '.join(str(error).split())}") from None

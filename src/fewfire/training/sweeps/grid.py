@@ -1,11 +1,12 @@
 """The runs of a sweep: each setting of the grid, with each seed, on each fold."""
 
+import contextlib
 import hashlib
 import itertools
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fewfire import data
@@ -23,11 +24,24 @@ class Trial(NamedTuple):
     recipe: Recipe
 
 
-def trials(recipe: Recipe, grid: Mapping[str, Sequence[Any]], seeds: int, folds: int) -> list[Trial]:
-    """Every recipe is made now, so that a mistake in the last setting shows before the first is trained."""
+def trials(
+    recipe: Recipe,
+    grid: Mapping[str, Sequence[Any]],
+    seeds: int,
+    folds: int,
+    changes: Mapping[str, Any] | None = None,
+) -> list[Trial]:
+    """Every recipe is made now, so that a mistake in the last setting shows before the first is trained.
+
+    `changes` are made together with each setting, since only some of the grid's cells may have their keys.
+    """
+    for key, values in grid.items():  # An unknown cell is named before its keys are taken for misspellings.
+        for value in values if key.endswith(("cell", "connection")) and isinstance(values, list) else ():
+            with _blaming({key if "." in key else f"model.{key}": value}):
+                with_full_keys({key: value})
     grid = _checked(grid, seeds, folds)
     settings = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    recipes = [_with_setting(recipe, setting) for setting in settings]
+    recipes = [_with_setting(recipe, setting, changes or {}) for setting in settings]
     held = _folds(recipe, folds) if folds else [{}]
     found = []
     # Seeds and folds are the outer loops, so that a sweep which is cut short has tried every setting.
@@ -78,9 +92,15 @@ def _checked(grid: Mapping[str, Sequence[Any]], seeds: int, folds: int) -> dict[
     return named
 
 
-def _with_setting(recipe: Recipe, setting: dict[str, Any]) -> Recipe:
+def _with_setting(recipe: Recipe, setting: dict[str, Any], changes: Mapping[str, Any]) -> Recipe:
+    with _blaming(setting):
+        return recipe.replace({k: v for k, v in changes.items() if k not in setting} | setting)
+
+
+@contextlib.contextmanager
+def _blaming(setting: Mapping[str, Any]) -> Iterator[None]:
     try:
-        return recipe.replace(setting)
+        yield
     except ValueError as error:
         raise ValueError(f"with {describe(setting)}: {error}") from None
 

@@ -12,8 +12,8 @@ from fewfire._atomic import write_atomically
 from fewfire.tasks import Task
 from fewfire.training._train import recipe_of
 from fewfire.training.loop.watchers import Log
-from fewfire.training.recipes.recipe import PathLike, Recipe
-from fewfire.training.runs import folders
+from fewfire.training.recipes.recipe import PathLike, Recipe, with_full_keys
+from fewfire.training.runs import code, folders, storage
 from fewfire.training.runs.progress import flat
 from fewfire.training.sweeps import outputs, summary, workers
 from fewfire.training.sweeps.grid import Trial, trials
@@ -58,14 +58,23 @@ def sweep(
     Example:
         >>> result = ff.training.sweep("digits", {"cell": ["lif", "alif"]}, "sweeps/cells", seeds=3)
     """
-    recipe, home = recipe_of(recipe, task).replace(changes or {}), folders.named(out)
-    planned, figure = trials(recipe, grid, seeds, folds), summary.figure_of(recipe)
+    named = with_full_keys(changes)
+    recipe, home = recipe_of(recipe, task), folders.named(out)
+    of_model = {key: value for key, value in named.items() if key.startswith("model.")}
+    with warnings.catch_warnings():  # Each setting will say which keys it has no use for.
+        warnings.filterwarnings("ignore", ".* has no use for model")
+        recipe = recipe.replace(named)
+    planned, figure = trials(recipe, grid, seeds, folds, of_model), summary.figure_of(recipe)
     if jobs is not None and jobs < 1:
         raise ValueError(f"expected at least 1 job, got {jobs}")
     folders.check_free(home, resumable=False)
     with folders.claimed(home):
         _record_plan(home, planned)
         due = [trial for trial in planned if not (home / trial.name / folders.REPORT).exists()]
+        for trial in planned:
+            if code.hashes(trial.recipe) and (home / trial.name / folders.REPORT).exists():
+                saved = storage.load(home / trial.name / folders.MODEL, "model")[1].get("code", {})
+                code.warn_of_changes(saved, trial.recipe, home / trial.name)
         cores = torch.get_num_threads()
         # It is of the whole sweep, and not of what is left, so that a resumed run keeps its threads.
         jobs = min(

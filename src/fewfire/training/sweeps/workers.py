@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewfire.training._train import train
+from fewfire.training.recipes.imports import Registrations
 from fewfire.training.sweeps.grid import Trial
 
 LOG = "train.log"
@@ -60,7 +61,7 @@ class _Worker:
     def __init__(self, threads: int) -> None:
         context: Any = multiprocessing.get_context(_START_METHOD)
         self.pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, threads))
+        self._process = context.Process(target=_serve, args=(theirs, threads, Registrations()))
         self._process.start()
         theirs.close()  # Otherwise the pipe would stay open when the worker dies.
 
@@ -80,7 +81,7 @@ class _Worker:
         self._process.join(_GRACE)
 
 
-def _serve(pipe: Any, threads: int) -> None:
+def _serve(pipe: Any, threads: int, _registrations: None) -> None:
     # Ctrl-C reaches every process, and the parent ends this one.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
