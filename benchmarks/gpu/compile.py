@@ -22,9 +22,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fewfire as ff
+from fewfire.connections import Delays
 from fewfire.engine.gpu import device, tuning
 from tests.nn.cases import BY_NAME
 from tests.nn.trial import Trial
+
+NAMES = [*BY_NAME, "delays"]
 
 
 def absent_gpu(arch):
@@ -53,6 +56,18 @@ def resources(kernel):
     }
 
 
+def through_delays(units):
+    layer = ff.nn.LIF(Delays(units, 8, "source"), units, recurrent=Delays(units, 8, "source"))
+    x = ff.Events.from_dense(torch.ones(1, 4, units, requires_grad=True))
+
+    def run(backend):
+        with ff.backend(backend):
+            y, state = layer(x)
+        torch.autograd.grad(y.sum() + state["u"].sum(), list(layer.parameters()), retain_graph=True)
+
+    return SimpleNamespace(model=layer, run=run, inputs=lambda: [x])
+
+
 def compile_case(name, units, archs, seen, inference):
     found = []
 
@@ -65,7 +80,7 @@ def compile_case(name, units, archs, seen, inference):
                 found.append({"case": name, "units": units, "kernel": kernel.__name__, "arch": arch})
                 found[-1] |= resources(compiled)
 
-    trial = Trial(BY_NAME[name], steps=1, batch=4, inputs=units, units=units)
+    trial = through_delays(units) if name == "delays" else Trial(BY_NAME[name], 1, 4, units, units)
     with (
         mock.patch.object(device, "launch", warm_up),
         mock.patch.object(device, "check"),
@@ -81,7 +96,7 @@ def compile_case(name, units, archs, seen, inference):
 
 
 def add_arguments(parser):
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(BY_NAME)}")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(NAMES)}")
     parser.add_argument("--units", type=int, nargs="+", default=[512])
     parser.add_argument("--arch", type=int, nargs="+", default=[80, 90])
     parser.add_argument("--inference", action="store_true", help="add the kernels that save nothing")
@@ -91,13 +106,13 @@ def add_arguments(parser):
 
 
 def run(args, output):
-    if unknown := set(args.cases) - set(BY_NAME):
+    if unknown := set(args.cases) - set(NAMES):
         sys.exit(f"no such case: {', '.join(sorted(unknown))}")
 
     tuning.ROWS_IN_FLIGHT = args.rows_in_flight
     seen, rows = set(), []
     for units in args.units:
-        for name in args.cases or BY_NAME:
+        for name in args.cases or NAMES:
             for row in compile_case(name, units, args.arch, seen, args.inference):
                 if not rows:
                     add = output.table(dict.fromkeys(row, ""))

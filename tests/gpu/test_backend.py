@@ -47,7 +47,8 @@ def test_launches_and_waits_do_not_depend_on_the_number_of_steps(device, launche
             torch.autograd.grad(model(x, lengths=[steps])[0].sum(), list(model.parameters()))
         runs.append((operators.names, list(launches)))
     assert runs[1] == runs[2]
-    assert launches.count("forward_loop") == launches.count("backward_loop") == 2
+    loops = [name for name in launches if name.startswith(("forward", "backward"))]
+    assert loops == ["forward_loop", "forward_apart", "backward_apart", "backward_loop"]
 
 
 def test_rare_events_are_never_made_dense_and_common_ones_are(device, launches):
@@ -163,9 +164,11 @@ def test_switching_the_interpreter_too_late_is_explained(interpreted, monkeypatc
         nn.LIF(None, 3)(torch.ones(1, 1, 3))
 
 
-def test_auto_keeps_cuda_on_the_reference_and_says_how_to_opt_in():
-    with ff.backend("auto"), pytest.warns(ff.FallbackWarning, match=r'opt in .*backend\("triton"\)'):
-        assert ff.engine.backends.choose(torch.float32, torch.device("cuda")).NAME == "reference"
+def test_a_layer_without_a_recurrence_meets_no_barrier(interpreted, monkeypatch, launches):
+    monkeypatch.delattr(triton.language, "debug_barrier")
+    monkeypatch.setattr("fewfire.engine.gpu.tuning.WARP_TILE", 2)  # Its lists then come in two parts.
+    Trial(BY_NAME["alif"], steps=3, batch=1, units=17).check("triton")
+    assert {"forward_apart", "compact", "backward_apart"} <= set(launches)
 
 
 @pytest.mark.parametrize("barrier", range(5))

@@ -11,7 +11,7 @@ import pytest
 from tests.nn.cases import BY_NAME
 
 ROOT = Path(__file__).parents[2]
-LAYERS = [name for name in BY_NAME if "stack" not in name]  # The stacks add no cell.
+LAYERS = [name for name in BY_NAME if "stack" not in name] + ["delays"]  # The stacks add no cell.
 # Runs a benchmark as if only torch, NumPy and Triton were installed.
 BARE = """
 import runpy, sys
@@ -39,11 +39,13 @@ def run(folder, *arguments):
 def test_kernels_compile_for_sm_80_and_sm_90_without_spills(tmp_path, cases, options):
     (kernels,) = run(tmp_path, "gpu-compile", *cases, *options)["tables"]
     loops = [kernel for kernel in kernels if kernel["kernel"].endswith("_loop")]
-    assert len(loops) > 2 * len(cases) and {kernel["arch"] for kernel in loops} == {80, 90}
+    apart = [kernel for kernel in kernels if kernel["kernel"].endswith("_apart")]
+    assert len(loops + apart) > 2 * len(cases) and {kernel["arch"] for kernel in loops} == {80, 90}
     assert not [kernel for kernel in kernels if kernel["spilled_bytes"] or kernel["incoherent_loads"]]
     assert all(kernel["barriers"] for kernel in loops)
+    assert not any(kernel["barriers"] or kernel["shared_bytes"] for kernel in apart)
     others = {"sum_rows", "pack", "exchange", "sort_keys"} | (
-        {"dot_rows", "dropout"} if cases == LAYERS else set()
+        {"dot_rows", "dropout", "forward_apart", "backward_apart", "compact"} if cases == LAYERS else set()
     )
     assert {kernel["kernel"] for kernel in kernels} == {"forward_loop", "backward_loop", *others}
 

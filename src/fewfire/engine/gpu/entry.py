@@ -2,17 +2,20 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fewfire.connections import Connection, Matrix
-from fewfire.engine import noise, tracing
+from fewfire.connections import Connection, Delays, Matrix, Tensors
+from fewfire.engine import lowering, noise, tracing
 from fewfire.engine.call import Call, Dropout, Footprint, Result, Synapses
-from fewfire.engine.gpu import device, products, tuning
+from fewfire.engine.gpu import delays, device, products, tuning
+from fewfire.engine.gpu.feedforward import FeedForward
 from fewfire.engine.gpu.kernels import draws
-from fewfire.engine.gpu.scan import Plan, Scan
+from fewfire.engine.gpu.plan import Plan
+from fewfire.engine.gpu.scan import Scan
 from fewfire.engine.incoming import missed_by_kernels
 from fewfire.events import Events, from_lists, lists
 
@@ -25,7 +28,7 @@ def declines(dtype: torch.dtype, device: torch.device) -> Exception | None:
 
 
 def has_products(connection: Connection) -> bool:
-    return type(connection) is Matrix
+    return type(connection) is Matrix or (type(connection) is Delays and connection.per == "source")
 
 
 def footprint(calls: Sequence[Call]) -> Footprint:
@@ -44,36 +47,34 @@ def run(calls: Sequence[Call]) -> list[Result]:
     call = calls[0].by_unit()
     assert call.inputs is not None
     (steps, batch, _), units, where = call.inputs.shape, call.units, call.inputs.device
-    input_weight, weight, start = _weight(call.input), _weight(call.recurrent), call.full_state()
-    constants = tracing.split_constants(call.constants)
-    given = [call.inputs, input_weight, weight, call.emitted, *start.values(), *constants.params]
+    start, constants = call.full_state(), tracing.split_constants(call.constants)
+    parameters = [x for each in (call.input, call.recurrent) if each for x in each.parameters.values()]
+    pending = [call.state.get(f"{role}_pending") for role in ("input", "recurrent")]
+    given = [call.inputs, *parameters, *pending, call.emitted, *start.values(), *constants.params]
     operands = [operand for operand in given if operand is not None]
     device.check(operands)
     differentiable = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
-    program = tracing.program(call.cell, constants.signature, weight is not None, differentiable)
-    if not program.emits and (weight is not None or call.cap is not None):
+    program = tracing.program(call.cell, constants.signature, call.recurrent is not None, differentiable)
+    whole = call.recurrent is not None or call.cap is not None
+    if whole and not program.emits:
         raise ValueError("expected a cell that emits events in a layer that is recurrent or has a cap")
 
-    currents = call.inputs
-    if isinstance(currents, Events):
-        assert input_weight is not None
-        _check_lists(currents)
-        currents = products.currents(currents, input_weight, call.lengths)
-    plan = Plan(
-        program,
-        tuning.loop(units, program.gates, whole=weight is not None or call.cap is not None),
-        _on_device(tuple(constants.scalars), where),
-        call.lengths,
-        call.cap,
-    )
-    state, outputs, emitted, values, indices, offsets, dropped = Scan.apply(
-        plan,
+    currents, memory = _input_currents(call)
+    loop, scalars = tuning.loop(units, program.gates, whole), _on_device(tuple(constants.scalars), where)
+    arguments = (
+        Plan(program, loop, scalars, call.lengths, call.cap),
         currents,
         _stack(list(start.values()), (batch, units), where),
         _stack(constants.params, (units,), where),
-        None if weight is None else weight.contiguous(),
-        call.emitted,
     )
+    if not whole:
+        found: Any = *FeedForward.apply(*arguments), None, None
+    elif call.recurrent is not None and isinstance(call.recurrent.connection, Delays):
+        found, memory["recurrent_pending"] = _scan_with_delays(call, call.recurrent.connection, arguments)
+    else:
+        weight = None if call.recurrent is None else _weight(call.recurrent).contiguous()
+        found = Scan.apply(*arguments, weight, call.emitted, None, None, None)
+    state, outputs, offsets, indices, values, emitted, dropped = found
     events = None
     if program.emits:
         events = from_lists(offsets, indices, values, (steps, batch, units))
@@ -82,17 +83,66 @@ def run(calls: Sequence[Call]) -> list[Result]:
         events,
         # Squeezing has a free backward pass, where indexing copies.
         (outputs.squeeze(0),) if len(outputs) == 1 else tuple(outputs[k] for k in range(len(outputs))),
-        {name: state[k] for k, name in enumerate(call.cell.state)},
+        {name: state[k] for k, name in enumerate(call.cell.state)} | memory,
         emitted,
         dropped,
     )
     return [result]
 
 
-def _weight(synapses: Synapses | None) -> Tensor | None:
+def _input_currents(call: Call) -> tuple[Tensor, dict[str, Tensor]]:
+    """Also the connection's new state."""
+    if not isinstance(x := call.inputs, Events):
+        assert x is not None
+        return x, {}
+    assert call.input is not None
+    _check_lists(x)
+    connection, parameters = call.input
+    if not isinstance(connection, Delays):
+        return products.currents(x, _weight(call.input), call.lengths), {}
+    window = _window(call, connection, parameters)
+    if tuning.dense_is_faster(len(window.shares) * len(lists(x).indices), x.shape.numel()):
+        currents, memory = lowering.currents(call, "input", x)
+        return currents, dict(memory)
+    currents = delays.arriving(x, window, parameters["weight"], call.lengths)
+    if (earlier := call.state.get("input_pending")) is not None:
+        currents = delays.joined(currents, earlier.transpose(0, 1))
+    later = delays.pending(currents, connection.longest, len(x), call.lengths)
+    return currents[: len(x)], {"input_pending": later}
+
+
+def _scan_with_delays(call: Call, connection: Delays, arguments: tuple[Any, ...]) -> tuple[Any, Tensor]:
+    """What `Scan` returns, and the currents that are still on their way."""
+    assert call.inputs is not None and call.recurrent is not None
+    (steps, batch, _), parameters = call.inputs.shape, call.recurrent.parameters
+    window, weight = _window(call, connection, parameters), parameters["weight"]
+    lengths = torch.full((batch,), steps, device=weight.device) if call.lengths is None else call.lengths
+    if (earlier := call.state.get("recurrent_pending")) is None:
+        earlier = weight.new_zeros(batch, connection.longest, call.width)
+    # A step's events leave at the next step. So those of the last step wait in `emitted` for the next call.
+    moves = lengths[:, None] > 0
+    due = delays.due(
+        connection, parameters, None if call.emitted is None else call.emitted.where(moves, 0), earlier
+    )
+    *found, emitted, dropped = Scan.apply(*arguments, weight, None, due, window.first, window.shares)
+    events = from_lists(found[2], found[3], found[4], (steps, batch, call.units))
+    currents = torch.nn.functional.pad(
+        delays.arriving(events, window, weight, lengths - 1), (0, 0, 0, 0, 1, 0)
+    )
+    later = delays.pending(delays.joined(currents, due), connection.longest, steps, call.lengths)
+    return (*found, emitted if call.emitted is None else emitted.where(moves, call.emitted), dropped), later
+
+
+def _window(call: Call, connection: Delays, parameters: Tensors) -> delays.Window:
+    """Kernels index without checks, and a parameter can be replaced by one of any shape."""
+    for name, shape in connection.parameters(call.width).items():
+        if parameters[name].shape != shape:
+            raise ValueError(f"expected a {name} of shape {list(shape)}, got {list(parameters[name].shape)}")
+    return delays.window(connection, parameters)
+
+
+def _weight(synapses: Synapses) -> Tensor:
     """With a row for each source."""
-    if synapses is None:
-        return None
     assert isinstance(synapses.connection, Matrix)
     return synapses.connection.by_source(synapses.parameters)
 

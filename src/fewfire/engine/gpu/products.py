@@ -1,23 +1,33 @@
 """The three products of events and weights, over a whole span."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fewfire.engine.call import running
 from fewfire.engine.gpu import device, tuning
 from fewfire.engine.gpu.kernels import entries as entry_kernels
 from fewfire.engine.gpu.kernels import rows as kernels
+from fewfire.engine.lowering import without_padding
 from fewfire.events import Events, Lists, lists
 
 
 def currents(events: Events, weight: Tensor, lengths: Tensor | None) -> Tensor:
     """`events.to_dense() @ weight`, without the entries that lie past a sample's length."""
-    offsets, indices, values = lists(events)
-    if lengths is not None:
-        values = values.where(running(lengths, len(events)).flatten()[lists(events).rows()], 0)
-    return _Currents.apply(values, weight, offsets, indices, events.shape)
+    entries = lists(events)._replace(values=within(events, lengths))
+    densely = tuning.dense_is_faster(entries.indices.numel(), events.shape.numel())
+    return of_lists(entries, events.shape, weight, densely)
+
+
+def within(events: Events, lengths: Tensor | None) -> Tensor:
+    """The values, with zeros past each sample's length."""
+    return lists(without_padding(events, lengths)).values
+
+
+def of_lists(entries: Lists, shape: Sequence[int], weight: Tensor, densely: bool) -> Tensor:
+    """Unless they are multiplied `densely`, the lists may be in any order and hold an index several times."""
+    return _Currents.apply(entries.values, weight, entries.offsets, entries.indices, shape, densely)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -29,12 +39,12 @@ class _Currents(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, values: Tensor, weight: Tensor, offsets: Tensor, indices: Tensor, shape: torch.Size
+        ctx: Any, values: Tensor, weight: Tensor, offsets: Tensor, indices: Tensor, shape: Any, densely: bool
     ) -> Tensor:
         ctx.save_for_backward(values, weight, offsets, indices)
         entries = Lists(offsets, indices, values)
-        ctx.dense = tuning.dense_is_faster(indices.numel(), shape.numel())
-        sums = matmul(_dense(entries, shape[2]), weight) if ctx.dense else _sum_rows(entries, weight)
+        ctx.dense = densely
+        sums = matmul(dense(entries, shape[2]), weight) if ctx.dense else _sum_rows(entries, weight)
         return sums.view(*shape[:2], weight.shape[1])
 
     @staticmethod
@@ -50,10 +60,10 @@ class _Currents(torch.autograd.Function):
                 grad_values = _dot_rows(entries, weight, grad)
         if ctx.needs_input_grad[1]:
             if ctx.dense:
-                grad_weight = matmul(_dense(entries, weight.shape[0]).T, grad)
+                grad_weight = matmul(dense(entries, weight.shape[0]).T, grad)
             else:
                 grad_weight = weight_gradient(entries, grad, weight.shape[0])
-        return grad_values, grad_weight, None, None, None
+        return grad_values, grad_weight, None, None, None, None
 
 
 def weight_gradient(entries: Lists, grad: Tensor, sources: int, lengths: Tensor | None = None) -> Tensor:
@@ -71,10 +81,10 @@ def weight_gradient(entries: Lists, grad: Tensor, sources: int, lengths: Tensor 
     return _sum_rows(Lists(offsets, rows.index_select(0, order), entries.values.index_select(0, order)), grad)
 
 
-def _dense(entries: Lists, width: int) -> Tensor:
-    dense = entries.values.new_zeros(entries.offsets.numel() - 1, width)
-    _exchange(dense, entries, gather=False)
-    return dense
+def dense(entries: Lists, width: int) -> Tensor:
+    matrix = entries.values.new_zeros(entries.offsets.numel() - 1, width)
+    _exchange(matrix, entries, gather=False)
+    return matrix
 
 
 def _exchange(dense: Tensor, entries: Lists, gather: bool) -> None:

@@ -22,26 +22,28 @@ DENSE_SHARE_TF32 = 0.01
 
 
 class Loop(NamedTuple):
-    """A sample's neurons are divided into segments, one for each program, and those into tiles."""
+    """A sample's neurons are divided into tiles."""
 
-    segments: int
-    span: int  # Of a segment.
+    tiles: int
     tile: int
     warps: int
     rows_in_flight: int
     dots_per_warp: int
 
+    @property
+    def span(self) -> int:
+        return self.tiles * self.tile
+
 
 def loop(units: int, gates: int, whole: bool) -> Loop:
-    """`whole` gives one program all of a sample, as a recurrence or a cap needs."""
+    """`whole` gives one program all of a sample, as a recurrence or a cap needs, and not one tile."""
     tile = min(1 << (units - 1).bit_length(), MAX_TILE if whole else WARP_TILE)
     tiles = -(-units // tile)
     warps = max(tile // (32 * NEURONS_PER_THREAD), 1)
     # With 16 warps a thread has 128 registers. More loads in flight than this would spill.
     rows_in_flight = ROWS_IN_FLIGHT if gates == 1 else max(2 * ROWS_IN_FLIGHT // gates, 1)
     dots_per_warp = DOTS_PER_WARP if warps < 16 else max(DOTS_PER_WARP // 2, 1)
-    segments, span = (1, tiles * tile) if whole else (tiles, tile)
-    return Loop(segments, span, tile, warps, rows_in_flight, dots_per_warp)
+    return Loop(tiles, tile, warps, rows_in_flight, dots_per_warp)
 
 
 def dense_is_faster(listed: int, size: int) -> bool:

@@ -23,6 +23,26 @@ def pack(offsets, roomy_indices, roomy_values, indices, values, SPAN: tl.constex
 
 
 @triton.jit(do_not_specialize=["width"])
+def compact(starts, listed, dense, indices, values, width, SPAN: tl.constexpr, TILE: tl.constexpr):
+    """Lists SPAN columns of a row. Without `dense` it only counts them, into the next part's start."""
+    row = tl.program_id(0).to(tl.int64)
+    part, column = row * tl.num_programs(1) + tl.program_id(1), tl.program_id(1) * SPAN
+    end = tl.minimum(column + SPAN, width)
+    at = tl.full((), 0, tl.int64) if dense is None else tl.load(starts + part)
+    while column < end:
+        columns = column + tl.arange(0, TILE)
+        chosen = tl.load(listed + row * width + columns, columns < end, other=0) != 0
+        if dense is not None:
+            places = at + tl.cumsum(chosen.to(tl.int32), 0) - 1
+            tl.store(indices + places, columns, chosen)
+            tl.store(values + places, tl.load(dense + row * width + columns, chosen), chosen)
+        at += tl.sum(chosen.to(tl.int32))
+        column += TILE
+    if dense is None:
+        tl.store(starts + part + 1, at)
+
+
+@triton.jit(do_not_specialize=["width"])
 def exchange(dense, offsets, indices, values, width, GATHER: tl.constexpr, TILE: tl.constexpr):
     """Writes the values into their places in a matrix, or gathers them from there."""
     row = tl.program_id(0).to(tl.int64)

@@ -66,6 +66,19 @@ def dots(matrix, sources, mask, vector, wanted, WIDTH: tl.constexpr, TILE: tl.co
 
 
 @triton.jit
+def dots_apart(matrix, sources, mask, vectors, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    """As `dots`, with a pointer to a vector of its own for each source."""
+    rows = matrix + sources.to(tl.int64)[:, :, None] * WIDTH
+    totals = tl.zeros((sources.shape[0], sources.shape[1], TILE), tl.float32)
+    for start in tl.range(0, WIDTH, TILE):
+        columns = (start + tl.arange(0, TILE))[None, None, :]
+        wanted = mask[:, :, None] & (columns < WIDTH)
+        block = tl.load(rows + columns, wanted, other=0)
+        totals = tl.fma(block, tl.load(vectors[:, :, None] + columns, wanted, other=0), totals)
+    return tl.sum(totals, 2)
+
+
+@triton.jit
 def sum_rows(
     sums, offsets, indices, values, matrix, WIDTH: tl.constexpr, TILE: tl.constexpr, IN_FLIGHT: tl.constexpr
 ):
