@@ -27,6 +27,7 @@ BENCHMARKS = {
     "sharding": ("distributed.sharding", "bytes sent and weak scaling"),
     "stream": ("deploy.stream", "one step of a stream beside the layers and torch"),
     "hardware": ("hardware", "the accelerator's cycles and size"),
+    "fallback": ("fallback", "the torch backend beside a plain loop"),
     "gpu": ("gpu.run", "checks and times the triton backend"),
     "gpu-compile": ("gpu.compile", "compiles the triton backend's kernels without a GPU"),
 }

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewfire import Events, profile
+from fewfire import Events, backend, profile
 from fewfire.bench import dense
 from fewfire.bench.timing import Timing, measure
 from fewfire.bench.workloads import Workload, training_step
@@ -49,15 +49,21 @@ def activity(model: torch.nn.Module, step: Callable[[], object]) -> Activity:
     )
 
 
-def compare(workload: Workload) -> Comparison:
+def compare(workload: Workload, device: torch.device | str = "cpu", on: str = "auto") -> Comparison:
+    """`on` names fewfire's backend."""
     model, x, labels = workload.build()
+    model, x, labels = model.to(device), x.to(device), labels.to(device)
     events, neuron = Events.from_dense(x), dense.neuron_step(workload)
     parameters: list[torch.Tensor] = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, lr=0.0, fused=True)  # All the work, with the activity held.
     sparse_step = training_step(lambda: model(events)[0], parameters, labels)
     dense_step = training_step(lambda: dense.dense_logits(model, x, neuron), parameters, labels)
-    seen = activity(model, sparse_step)
-    timings = measure(
-        {"sparse": lambda: optimizer.step(sparse_step), "dense": lambda: optimizer.step(dense_step)}
-    )
+
+    def finished(step: Callable[[], Any]) -> None:
+        optimizer.step(step)
+        parameters[-1].view(-1)[0].item()  # Reading a new weight waits for the device.
+
+    with backend(on):
+        seen = activity(model, sparse_step)
+        timings = measure({"sparse": lambda: finished(sparse_step), "dense": lambda: finished(dense_step)})
     return Comparison(workload, seen.firing, seen.listed, timings["sparse"], timings["dense"])

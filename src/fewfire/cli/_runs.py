@@ -20,7 +20,7 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN", help="the folder of a trained run")
     parser.add_argument("--device", default="cpu", help="a torch device (default: cpu)")
     parser.add_argument(
-        "--backend", default="auto", help="the backend: auto (the default), cpu, triton or reference"
+        "--backend", default="auto", help="the backend: auto (the default), cpu, triton, torch or reference"
     )
 
 

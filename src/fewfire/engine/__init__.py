@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fewfire.engine import noise
+from fewfire.engine.agreement import TOLERANCE, compare, with_gradients
 from fewfire.engine.backends import backend, requested_backend
 from fewfire.engine.call import Call, Cap, Dropout, Footprint, Norm, Result, Synapses, running
 from fewfire.engine.cell_noise import UNIT, draws_noise, with_noise
@@ -15,15 +16,20 @@ from fewfire.engine.lowering import CURRENT
 from fewfire.engine.pooling import Pool
 from fewfire.engine.protocol import Backend, FallbackWarning
 from fewfire.engine.tracing import Kernel, Node, Slot, UnsupportedOperator, program, split_constants
+from fewfire.engine.vetting import describe as describe_gpu
 
 # What other packages write kernels with. It is imported on first use, since it loads LLVM.
 if TYPE_CHECKING:
     from fewfire.engine.cpu.compiler.arrays import run_on_arrays
+    from fewfire.engine.cpu.compiler.cache import folder
     from fewfire.engine.cpu.compiler.language import Bytes, Floats, Ints, Longs, Shorts, cast, count_bits
+    from fewfire.engine.cpu.compiler.machine import host
     from fewfire.engine.cpu.compiler.routine import Routine
     from fewfire.engine.cpu.compiler.vectors import counting, filled, fma, lanes, load, selected, store, where
 _FOR_KERNELS = {
     "arrays": "run_on_arrays",
+    "cache": "folder",
+    "machine": "host",
     "language": "Bytes Floats Ints Longs Shorts cast count_bits",
     "routine": "Routine",
     "vectors": "counting filled fma lanes load selected store where",
@@ -31,6 +37,7 @@ _FOR_KERNELS = {
 
 __all__ = [
     "CURRENT",
+    "TOLERANCE",
     "UNIT",
     "Backend",
     "Call",
@@ -43,6 +50,8 @@ __all__ = [
     "Result",
     "Synapses",
     "backend",
+    "compare",
+    "describe_gpu",
     "draws_noise",
     "dropout",
     "lengths_within",
@@ -55,6 +64,7 @@ __all__ = [
     "run_stack",
     "running",
     "to_device",
+    "with_gradients",
     "with_noise",
 ]
 

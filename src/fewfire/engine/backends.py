@@ -4,15 +4,17 @@ import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 import torch
 
 from fewfire._torch import backward_pass, in_custom_forward
+from fewfire.engine import vetting
+from fewfire.engine.incoming import missed_by_kernels
 from fewfire.engine.protocol import Backend, FallbackWarning
 
-_NAMES = ["auto", "reference", "cpu", "triton"]
+_NAMES = ["auto", "reference", "cpu", "triton", "torch"]
 # A name, and the backward pass in which it was asked for.
 _requested: ContextVar[tuple[str, int]] = ContextVar("fewfire_backend", default=("auto", -1))
 # For each module, the name under which it last ran in a way that a backward pass may repeat.
@@ -21,7 +23,7 @@ _to_repeat: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Runs layers on "auto", "reference", "cpu" or "triton". A named backend runs or raises."""
+    """Runs layers on "auto", "cpu", "triton", "torch" or "reference". A named backend runs or raises."""
     if name not in _NAMES:
         raise ValueError(f"expected the backend to be one of {_NAMES}, got {name!r}")
     token = _requested.set((name, backward_pass()))
@@ -48,21 +50,36 @@ def requested_backend(module: object = None) -> str:
     return name
 
 
-def choose(dtype: torch.dtype, device: torch.device, module: object = None) -> Backend:
+def choose(
+    dtype: torch.dtype, device: torch.device, module: object = None, vet: Callable[[], bool] = lambda: False
+) -> Backend:
+    """`vet` says whether Triton can be trusted with the work, if "auto" finds it on a GPU."""
     name = requested_backend(module)
-    if name == "auto" and (dtype != torch.float32 or device.type != "cpu"):
-        advice = ' or opt in to GPU kernels with fewfire.backend("triton")' if device.type == "cuda" else ""
-        warnings.warn(
-            f"fewfire falls back to its reference backend, a slow Python loop, for {dtype} on {device.type}. "
-            f'Use float32 on the CPU, choose this with fewfire.backend("reference"){advice}.',
-            FallbackWarning,
-            stacklevel=2,
-        )
-        name = "reference"
+    if name == "auto":
+        name = _automatic(dtype, device, vet)
     chosen = _load(name)
     if (reason := chosen.declines(dtype, device)) is not None:
         raise reason
     return chosen
+
+
+def _automatic(dtype: torch.dtype, device: torch.device, vet: Callable[[], bool]) -> str:
+    is_gpu = device.type in vetting.DEVICE_TYPES
+    if dtype == torch.float32 and device.type == "cpu" and not is_gpu:
+        return "cpu"
+    if dtype != torch.float32 or missed_by_kernels("auto") is not None:
+        name, what = "reference", "a slow Python loop"
+    elif is_gpu:
+        return "triton" if vet() else "torch"
+    else:
+        name, what = "torch", "which gains nothing from sparsity"
+    warnings.warn(
+        f"fewfire falls back to its {name} backend, {what}, for {dtype} on {device.type}. "
+        f'Use float32 on the CPU or on CUDA, or choose this with fewfire.backend("{name}").',
+        FallbackWarning,
+        stacklevel=3,
+    )
+    return name
 
 
 @functools.cache
@@ -72,6 +89,10 @@ def _load(name: str) -> Backend:
         from fewfire.engine import reference
 
         return reference
+    if name == "torch":
+        from fewfire.engine import portable
+
+        return portable
     if name == "triton":
         from fewfire.engine import gpu
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fewfire.connections import Tensors
-from fewfire.engine import backends, lowering, probes
+from fewfire.engine import backends, lowering, probes, vetting
 from fewfire.engine.call import Call, Dropout, Result
 from fewfire.engine.pooling import Pool, pool_dense
 from fewfire.engine.protocol import Backend
@@ -37,7 +37,18 @@ def run_stack(calls: Sequence[Call]) -> list[Result]:
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         with torch.autocast(device.type, enabled=False):  # Half precision would flip spikes.
             return run_stack(calls)
-    return _run_on(backends.choose(x.dtype, device, calls[0].module or calls[0].owner), calls)
+    vet = functools.partial(vetting.passes, calls, device, _run_unwatched)
+    return _run_on(backends.choose(x.dtype, device, calls[0].module or calls[0].owner, vet), calls)
+
+
+def _run_unwatched(backend: Backend, calls: Sequence[Call]) -> list[Result]:
+    """For the engine's own checks, which a profile or a planner must not count."""
+    watchers = observers[:], meters[:]
+    del observers[:], meters[:]
+    try:
+        return _run_on(backend, calls)
+    finally:
+        observers[:], meters[:] = watchers
 
 
 def _run_on(backend: Backend, calls: Sequence[Call]) -> list[Result]:
@@ -52,7 +63,9 @@ def _run_on(backend: Backend, calls: Sequence[Call]) -> list[Result]:
             call, following = call._replace(unwanted=frozenset(), pool=None), []
         results += _run_some(backend, call, [] if call.pool else following)
         for observe in observers:
-            is_native = backend.NAME == "reference" or all(map(backend.has_products, call.connections))
+            is_native = backend.NAME in ("reference", "torch") or all(
+                map(backend.has_products, call.connections)
+            )
             observe(backend.NAME if is_native else f"{backend.NAME}, currents in torch", call, results[-1])
         last = calls[len(results) - 1]
         if last.dropout is not None:

@@ -39,7 +39,9 @@ class TrainSettings:
     seed: int = key(0, "decides the first weights, the order of samples and all noise", (0, 2**63 - 1))
     memory: str = key("", 'recompute steps to fit a budget such as "256MB"; empty for none')
     device: str = key("cpu", "a torch device, such as cpu or cuda")
-    backend: str = key("auto", "auto, cpu, triton or reference", ("auto", "cpu", "triton", "reference"))
+    backend: str = key(
+        "auto", "auto, cpu, triton, torch or reference", ("auto", "cpu", "triton", "torch", "reference")
+    )
     patience: int = key(0, "stop after this many epochs without a better one; 0 not to", (0, 10**6))
     tensorboard: bool = key(False, "also log each epoch for TensorBoard, in the run's folder")
     start_from: str = key("", "a trained run whose weights to begin with, relative to this file")
