@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from tqdm import tqdm
 
 from fewfire.training._train import train
 from fewfire.training.recipes.imports import Registrations
@@ -86,6 +87,8 @@ def _serve(pipe: Any, threads: int, _registrations: None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
+    # tqdm's own lock is a semaphore, which Python would report as leaked once the parent ends this process.
+    tqdm.set_lock(threading.RLock())
     with contextlib.suppress(EOFError):
         while True:
             pipe.send(train_one(*pipe.recv()))
