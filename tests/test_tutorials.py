@@ -12,6 +12,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from unittest import mock
 
 import matplotlib
 import pytest
@@ -19,6 +20,8 @@ from PIL import Image
 
 from fewfire import cli
 from fewfire.data.sources import digits
+from fewfire.training.recipes import cells, imports
+from fewfire.training.sweeps import workers
 
 PAGES = sorted(p for p in (Path(__file__).parent.parent / "docs/tutorials").glob("*.md") if p.stem != "index")
 DIGITS_KEPT = 150
@@ -50,11 +53,29 @@ def pyplot():
     pyplot.close("all")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_a_tutorial_ends_in_its_picture(page, pyplot, tmp_path, monkeypatch):
+@pytest.fixture
+def less_work(monkeypatch):
     few = tuple(part[:DIGITS_KEPT] for part in digits._bundled())
     monkeypatch.setattr(digits, "_bundled", lambda: few)
+
+    def in_this_process(trials, home, *_, **__):
+        return [(trial, workers.train_one(trial, home)) for trial in trials]
+
+    monkeypatch.setattr(workers, "train_all", in_this_process)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The reader's, from which nothing stays imported or registered for other tests."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(imports, "_imported", [])
+    with mock.patch.dict(cells.CELLS):
+        yield tmp_path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_tutorial_ends_in_its_picture(page, pyplot, folder, less_work):
     shown = page.with_suffix(".png")
 
     follow(shortened(page.read_text()), shown.name)
@@ -66,9 +87,10 @@ def test_a_tutorial_ends_in_its_picture(page, pyplot, tmp_path, monkeypatch):
 
 
 if __name__ == "__main__":
-    page, folder = (Path(argument).resolve() for argument in sys.argv[1:])
+    page, home = (Path(argument).resolve() for argument in sys.argv[1:])
     shown = page.with_suffix(".png")
-    with contextlib.chdir(folder):
+    with contextlib.chdir(home):
+        sys.path.append(str(home))
         follow(page.read_text(), shown.name)
         Image.open(shown.name).convert("RGB").quantize(256, dither=Image.Dither.NONE).save(
             shown, optimize=True
