@@ -23,8 +23,8 @@ def shard(model: nn.Sequential, *, group: Group = None) -> nn.Sequential:
         shared with `model` and run whole on every rank.
 
     Example:
+        >>> generator = torch.manual_seed(0)  # Every rank draws the same weights.
         >>> with ff.distributed.join():
-        ...     torch.manual_seed(0)
         ...     model = ff.distributed.shard(ff.nn.Sequential(ff.nn.LIF(8, 16), ff.nn.Readout(16, 3)))
         ...     logits, state = model(torch.ones(5, 2, 8))
     """
