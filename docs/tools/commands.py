@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from docs.tools.markdown import listing, page, sentence, table
 from fewfire.cli import _parser
 
+_EVERYWHERE = "help", "imports"  # Every command has these options, so only the introduction gives them.
 _INTRODUCTION = """\
-`fewfire` and `python -m fewfire` are the same program. `fewfire --version` prints its version, and every
-command prints its own options with `--help`. Bad input gives one line that names the cause, and the exit
-status 1. With `FEWFIRE_TRACEBACK=1` in the environment it gives a traceback instead."""
+`fewfire` and `python -m fewfire` are the same program, and `fewfire --version` prints its version. Every
+command takes `--help`, and `--import MODULE_OR_FILE` to run [code of your own](extending.md) first.
+
+Bad input gives one line that names the cause, and the exit status 1. With `FEWFIRE_TRACEBACK=1` in the
+environment it gives a traceback instead."""
 
 
 def commands() -> str:
@@ -34,7 +37,7 @@ def _commands_of(parser: argparse.ArgumentParser) -> Iterator[tuple[argparse.Arg
 
 def _section(parser: argparse.ArgumentParser, about: str) -> Iterator[str]:
     shown = [
-        action for action in parser._actions if action.dest != "help" and action.help != argparse.SUPPRESS
+        each for each in parser._actions if each.dest not in _EVERYWHERE and each.help != argparse.SUPPRESS
     ]
     needed = [_spelt(action) for action in shown if action.required or not action.option_strings]
     yield f"## {parser.prog}"

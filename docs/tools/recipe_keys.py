@@ -24,6 +24,7 @@ from fewfire.training.recipes.settings import DELAYED, ParallelSettings, TrainSe
 
 Field = dataclasses.Field[Any]
 
+_CELLS = tuple(cell for cell in CELLS if cell in CELLS.built_in)
 _HEADER = "Key", "Default", "Values", "Meaning"
 _TYPES = {
     int: ("whole number", "whole numbers"),
@@ -90,7 +91,7 @@ def _task_rows() -> Iterator[tuple[str, ...]]:
 def _row(section: type, field: Field, users: str, prefix: str = "") -> tuple[str, ...]:
     meaning = _remarks(section).get(field.name) or sentence(field.metadata["meaning"])
     default = "" if field.name == "source" else literal(field.default)  # A recipe must give its source.
-    values = _values(field.type, tuple(CELLS) if field.name == "cell" else field.metadata["valid"])
+    values = _values(field.type, _CELLS if field.name == "cell" else field.metadata["valid"])
     return f"`{prefix}{field.name}`", default, values, meaning + f" *For {users}.*" * bool(users)
 
 
@@ -104,7 +105,7 @@ def _users(only: Iterable[str]) -> str:
 
 
 def _cells(*cases: str) -> list[str]:
-    return [f"`{cell}`" for cell in CELLS if cases_of([cell]) & {*cases}]
+    return [f"`{cell}`" for cell in _CELLS if cases_of([cell]) & {*cases}]
 
 
 def _values(hint: Any, valid: tuple[Any, ...]) -> str:

@@ -14,7 +14,9 @@ def register(commands: Any) -> None:
         "float64 reference, forward and backward, and times a few training steps beside a dense PyTorch "
         "loop. It exits with 1 on any mismatch.",
     )
-    parser.add_argument("--device", default="cpu", help="such as cuda, cuda:1 or mps (default: %(default)s)")
+    parser.add_argument(
+        "--device", default="cpu", help="a torch device, such as cuda or mps (default: %(default)s)"
+    )
     parser.add_argument(
         "--backend", choices=["cpu", "triton", "torch"],
         help="the backend to check (default: cpu on the CPU, triton on CUDA, and torch elsewhere)",

@@ -23,7 +23,22 @@ _to_repeat: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Runs layers on "auto", "cpu", "triton", "torch" or "reference". A named backend runs or raises."""
+    """Chooses what runs the layers inside a `with` block. A named backend runs or raises.
+
+    Args:
+        name: "cpu" runs float32 in compiled kernels, and "triton" does so on CUDA. "torch" runs float32 on
+            any device, in torch's dense operators. "reference" is a Python loop under autograd, which takes
+            any type of float and gives second derivatives. "auto", the default outside any block, takes the
+            fastest that can run a call.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> layer = ff.nn.LIF(8, 16).double()
+        >>> with ff.backend("reference"):
+        ...     spikes, state = layer(torch.rand(5, 2, 8, dtype=torch.float64))
+    """
     if name not in _NAMES:
         raise ValueError(f"expected the backend to be one of {_NAMES}, got {name!r}")
     token = _requested.set((name, backward_pass()))

@@ -44,6 +44,7 @@ class Classify(Task):
 
     balance: bool = key(False, "weight each class by the inverse of its share of the training data")
     class_weights: tuple[float, ...] = key((), "a weight for each class; balance fills it in if it is empty")
+    """A weight for each class, in the order of `data.classes`. If it is empty, `balance` fills it in."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -31,8 +31,11 @@ class Conv:
 class Pool:
     kernel: tuple[int, ...] = key((2,), "the window's size", _SIZE)
     kind: str = key("max", "max or average", ("max", "average"))
+    """Whether it takes the largest value of each window, or the mean."""
     stride: tuple[int, ...] = key((), "the distance between windows; [] for the kernel", _SIZE)
+    """The distance between windows. Empty takes the kernel."""
     padding: tuple[int, ...] = key((0,), "at each edge", (0, 2**20))
+    """The margin at each edge."""
 
     def __post_init__(self) -> None:
         check(self, "pool.")

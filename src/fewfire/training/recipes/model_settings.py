@@ -32,51 +32,83 @@ class ModelSettings:
     """
 
     cell: str = key("lif", ", ".join(CELLS) + ", or a registered cell")
+    """The neuron of every hidden layer. `lstm` and `gru` are torch's dense ones, as baselines. It may also be
+    a cell that you have registered."""
     hidden: tuple[int, ...] = key((128,), "the width of each hidden layer", (1, 2**20))
     recurrent: bool = key(False, "feed each layer's spikes back into it", only=_SPIKING)
+    """Feeds each layer's spikes back into it. The other cells are always recurrent."""
     bias: bool = key(False, "add a learned current to each neuron", only=_SPIKING)
+    """Adds a learned current to each neuron. The other cells always have one."""
     threshold: float = key(
         1.0, "the potential that fires, or the change that a Delta cell sends", (0.0, 1e6), (THRESHOLD, DELTA)
     )
+    """The potential at which a spiking cell fires, or the change that a Delta cell sends, for which the
+    default is 0.1. In a mix of both it is the spiking cells'. EGRU learns its own."""
     reset: str = key("subtract", '"subtract" the threshold, or go to "zero"', ("subtract", "zero"), _LEAKY)
+    """Whether a spike subtracts the threshold from the potential, or sets that to zero."""
     beta: float = key(0.9, "share of the potential kept each step", (0.0, 1.0), _LEAKY)
+    """The share of the potential that is kept in each step."""
     alpha: float = key(0.8, "share of the synaptic current kept each step", (0.0, 1.0), ("cuba-lif",))
+    """The share of the synaptic current that is kept in each step."""
     rho: float = key(0.97, "share of the adaptation kept each step", (0.0, 1.0), ("alif",))
+    """The share of the adaptation that is kept in each step."""
     kappa: float = key(0.2, "how much a spike raises the threshold", (0.0, 1e6), ("alif",))
     learn: bool = key(False, "train each neuron's decays and threshold", only=_LEAKY)
     tau_u: tuple[float, ...] = key(
         (5.0, 25.0), "range of the potential's time constant, in steps", (1e-3, 1e9), ("adlif",)
     )
+    """The range within which the potential's time constant is drawn and learned, in steps."""
     tau_w: tuple[float, ...] = key((60.0, 300.0), "the same for the adaptation", (1e-3, 1e9), ("adlif",))
+    """The range within which the adaptation's time constant is drawn and learned, in steps."""
     q: float = key(120.0, "the strength of the adaptation", (0.0, 1e6), ("adlif",))
     surrogate: str = key("default", ", ".join(SURROGATES), SURROGATES, _FIRING)
+    """The slope that stands in for a spike's, where "default" is the cell's own. The last three give every
+    neuron a gradient, which is slow, unless there is a `cutoff`."""
     surrogate_shape: tuple[float, ...] = key(
         (), "its arguments, such as [width, height]", (1e-6, 1e6), _FIRING
     )
+    """The surrogate's arguments in order, such as `[width, height]`."""
     cutoff: float = key(0.0, "no gradient from this far below threshold; 0 for no cut", (0.0, 1e6), _FIRING)
+    """A neuron gets no gradient from this far below its threshold. 0 is no cut."""
     cap: int = key(0, "the most entries in a step's list; 0 for no cap", (0, 2**31 - 1), _FIRING)
+    """The most entries in a step's list, which makes results inexact. 0 is no cap."""
     dropout: float = key(0.0, "share of each layer's output dropped in training", (0.0, 0.99))
+    """The share of each hidden layer's output that is dropped in training."""
     readout: str = key("mean", "mean, max, last or softmax, over time", ("mean", "max", "last", "softmax"))
+    """How the readout reduces over time. With a target for each step it does not reduce."""
     readout_beta: float = key(0.9, "share of the readout's potential kept each step", (0.0, 1.0))
+    """The share of the readout's potential that is kept in each step."""
     parametric: bool = key(False, "train one beta for each whole layer", only=_LEAKY)
     norm: str = key("none", '"batch" norm of the input currents, or "none"', ("none", "batch"), _FIRING)
+    """With "batch", the input currents are normalised."""
     delays: int = key(0, "the longest learned delay of an input, in steps; 0 for none", _STEPS, _FIRING)
+    """The longest learned delay of a layer's inputs, in steps. 0 is no delays."""
     delays_per: str = key("synapse", 'one delay for each "synapse" or "source"', _PER)
+    """Whether those and the readout's have one delay for each synapse, or one for each source."""
     recurrent_delays: int = key(0, "a recurrence with delays of up to so many steps", _STEPS, _FIRING)
+    """The longest learned delay of a recurrence, which this turns on. 0 is no delays."""
     recurrent_delays_per: str = key("source", "the same choice for those", _PER, _FIRING)
+    """Whether the recurrence has one delay for each synapse, or one for each source."""
     readout_delays: int = key(0, "the longest delay of the readout's inputs; 0 for none", _STEPS)
+    """The longest learned delay of the readout's inputs. 0 is no delays."""
     input_threshold: float = key(
         -1.0, "the change of an input that a Delta cell sends; -1 for threshold", (-1.0, 1e6), (DELTA,), True
     )
+    """A Delta cell's threshold for its inputs alone. -1 follows `threshold`."""
     layers: tuple[LayerTable, ...] = ()
     tau: float = key(
         0.0, "the potential's time constant in steps, in the place of beta; 0 for none", (0.0, 1e9), _LEAKY
     )
+    """The potential's time constant in steps, which takes the place of `beta` unless it is 0."""
     bidirectional: bool = key(
         False, "also read each sample backwards, with as many neurons again", only=_FIRING
     )
+    """Adds as many neurons again, which read each sample backwards."""
     connection: str = key(MATRIX, ", ".join(CONNECTIONS) + ", or a registered connection", only=_FIRING)
+    """The connection of each layer's inputs. It is "matrix", "conv", "delays" or one that you have
+    registered."""
     recurrent_connection: str = key("", "the same for a recurrence, which this turns on", only=_FIRING)
+    """The connection of a recurrence, which this turns on. It takes the same names."""
     own: tuple[tuple[str, Any], ...] = ()
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 

@@ -65,14 +65,27 @@ class TrainSettings:
 @dataclass(frozen=True)
 class ParallelSettings:
     workers: int = key(1, "processes to train on; under torchrun, as many as it starts", (1, 2**16))
+    """The processes to train on. `--workers` sets it, and so does `torchrun`."""
     mode: str = key("data", "split the batch (data), layers (pipeline) or neurons (shard)", MODES)
+    """Whether the workers split the batch, the layers or the neurons."""
     timeout: float = key(300.0, "seconds that one worker may keep another waiting", (1.0, 1e7))
+    """The seconds that one worker may keep another waiting, which must cover the first worker's
+    validation."""
     stages: tuple[int, ...] = key((), "pipeline: the layers in each stage; [] to measure", (1, 2**16))
+    """The number of layers in each stage of a pipeline, with the readout. Empty measures them, so two runs
+    may cut differently."""
     compensate: bool = key(True, "pipeline with sgd: Spike Compensation")
+    """Whether a pipeline with SGD uses Spike Compensation, as in `DelayedSGD`. AdamW takes the delay
+    uncorrected."""
     predict: str = key("weights", "pipeline with sgd: weights, velocity or none", PREDICTIONS)
+    """How a pipeline with SGD predicts its weights, as in `DelayedSGD`."""
     stash: bool = key(False, "pipeline: backward passes read the forward pass's weights")
+    """Whether a pipeline's backward passes read the weights of their forward pass, rather than the newest."""
     accumulate: int = key(0, "pipeline: fill and drain, this many batches an update; 0 not to", (0, 2**20))
+    """Makes a pipeline fill and drain, with one update for this many batches. 0 never drains within an
+    epoch."""
     simulate: bool = key(False, "pipeline: run all the stages in one process")
+    """Runs all the stages of a pipeline in one process."""
 
     def __post_init__(self) -> None:
         check(self, "parallel.")
