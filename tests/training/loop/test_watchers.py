@@ -1,7 +1,11 @@
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 
 from fewfire.training import load_run, train
+from fewfire.training.report import page
 from tests.training import toy
 
 
@@ -37,3 +41,15 @@ def test_tensorboard_shows_each_epoch_once_after_a_resume(folder, tmp_path):
     expected = [(entry["epoch"], pytest.approx(entry["validation_loss"])) for entry in run.metrics["history"]]
     assert [(each.step, each.value) for each in logged.Scalars("loss/validation")] == expected
     assert "firing_rates/0" in logged.Tags()["scalars"]
+
+
+def test_the_optuna_example_prunes_trials_and_keeps_the_best(folder, tmp_path, monkeypatch):
+    pytest.importorskip("optuna")
+    monkeypatch.setattr(page, "render", lambda *_: "")
+    search = runpy.run_path(str(Path(__file__).parents[3] / "examples/optuna_search.py"))["search"]
+    study = search(toy.recipe(folder, epochs=2), tmp_path, trials=6)
+    pruned = [tmp_path / f"trial-{trial.number}" for trial in study.trials if trial.state.name == "PRUNED"]
+    assert pruned and not any((each / "metrics.json").exists() for each in pruned)
+    assert (
+        load_run(tmp_path / f"trial-{study.best_trial.number}").metrics["validation_loss"] == study.best_value
+    )
