@@ -16,7 +16,8 @@ MIXED = {
 CASES = {
     "regress": ("regress", {"memory": "64MB"}, {}),
     "weighted": ("label-steps", {"class_weights": [1, 5], **MIXED}, {}),
-    "frozen": ("regress", {"hidden": [4, 4], "freeze": [0]}, {"mode": "shard"}),
+    "frozen": ("regress", {"cell": "lif", "hidden": [4, 4], "freeze": [0]}, {"mode": "shard"}),
+    "staged": ("label-steps", {"clip": 0}, {"mode": "pipeline", "stages": [1, 1], "accumulate": 1}),
 }
 
 
