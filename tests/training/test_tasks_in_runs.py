@@ -47,7 +47,9 @@ def test_a_regression_reports_what_its_predictions_show(regressed, tables, fewfi
     assert metrics["test_r2"] > 0.8 and "test_accuracy" not in metrics
     assert metrics["validation_nmse_db"] == min(entry["validation_nmse_db"] for entry in metrics["history"])
     assert json.loads(fewfire("eval", regressed.folder, "--json", *SLOW))["test_r2"] == metrics["test_r2"]
-    assert re.match(r"test R2 0\.\d+, NMSE -[\d.]+ dB on 1 sample", fewfire("eval", regressed.folder, *SLOW))
+    assert re.match(
+        r"test R2 0\.\d+, NMSE -[\d.]+ dB on 1 sequence", fewfire("eval", regressed.folder, *SLOW)
+    )
     assert Recipe.read(regressed.folder / "recipe.toml") == regressed.recipe
 
 
@@ -92,7 +94,10 @@ class Absolute(ff.tasks.Task):
 
 def test_a_task_of_ones_own_trains_resumes_and_loads(tables, tmp_path):
     lines, options = [], {"task": Absolute(2), "changes": {"keep": "mae"}}
-    train(signals.recipe(tables), tmp_path, log=lines.append, **options)
+    train(
+        spelt_otherwise := signals.recipe(tables, signals=["A", "B"]), tmp_path, log=lines.append, **options
+    )
+    train(spelt_otherwise, tmp_path, resume=True, **options)
     run = train(tmp_path / "recipe.toml", tmp_path, resume=True, task=Absolute(2), changes={"epochs": 2})
     assert re.search(r"train +[\d.]+  validation +[\d.]+", lines[-1]) and run.task.warmup_steps == 1
     (deviation,) = run.recipe.data.target_deviation

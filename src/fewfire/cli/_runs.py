@@ -66,7 +66,8 @@ def headline(
     """The task's figures in one line. Percentages get one more digit than they have in tables."""
     figures = [figure._replace(format=figure.format.replace(".1%", ".2%")) for figure in task.shown(metrics)]
     first = ", ".join(f"{f.title} {f.show(metrics[f.name])}" for f in figures if f.headline)
-    parts = [f"{split} {first or 'data'} on {samples:,} sample{'s' * (samples != 1)}"]
+    noun = "sequence" if task.setup.per_step else "sample"  # In a signal, a sample would be one row.
+    parts = [f"{split} {first or 'data'} on {samples:,} {noun}{'s' * (samples != 1)}"]
     parts += [f"95% interval {interval[0]:.1%} to {interval[1]:.1%}"] if interval else []
     return ", ".join(parts + [f"{f.title} {f.show(metrics[f.name])}" for f in figures if not f.headline])
 

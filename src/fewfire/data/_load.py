@@ -137,7 +137,14 @@ def _list(settings: Settings, path: str | os.PathLike[str] | None) -> list[Item]
     if settings.source in public.LAYOUTS:
         return list(public.LAYOUTS[settings.source].items(locate(settings.source, path)))
     if path is None:
-        raise ValueError(f"the source {settings.source!r} needs data: a folder for each class, or a CSV")
+        what = (
+            "a table, or a folder or list of them"
+            if settings.is_series
+            else "a folder for each class, or a CSV"
+        )
+        raise ValueError(
+            f"the source {settings.source!r} needs data: {what}; give it with --data or data.path"
+        )
     return _list_own(settings, path)
 
 

@@ -172,14 +172,15 @@ def wrist(tmp_path):
 
 def test_spikes_sent_on_delta_add_up_to_the_signal(wrist):
     dense, spikes = (
-        load(propose(wrist, encoding=kind, threshold=0.25), wrist).train[0][0] for kind in ("dense", "spikes")
+        load(propose(wrist, encoding=kind, threshold=0.25, magnitudes=False), wrist).train[0][0]
+        for kind in ("dense", "spikes")
     )
     rises, falls = spikes.to_dense()[:, 0].cumsum(0).split(4, dim=1)
     assert ((rises - falls) * 0.25 - dense).abs().max() <= 0.25
 
 
 def test_rotation_keeps_a_vectors_length_and_depends_only_on_the_seed(wrist):
-    splits = load(propose(wrist, rotate=30), wrist)
+    splits = load(Settings.of("series", rotate=30), wrist)
     views = (
         splits.train,
         splits.train.augmented(0, 1),

@@ -27,6 +27,8 @@ def test_the_inputs_are_scaled_as_the_first_run_scaled_them(tmp_path):
     )
     assert second.recipe.data.signal_mean == first.recipe.data.signal_mean
     torch.testing.assert_close(second.model[0].state_dict(), first.model[0].state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="expected as many in that order"):
+        train(signals.recipe(other, start_from=first.folder, signals=["b", "a"]), tmp_path / "swapped")
 
 
 @pytest.mark.parametrize(

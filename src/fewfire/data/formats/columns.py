@@ -107,6 +107,13 @@ class Columns:
         return values
 
 
+def spells(given: Sequence[str], found: Sequence[str]) -> bool:
+    """Whether these are the names that `Columns.expanded` makes of those."""
+    with contextlib.suppress(ValueError):
+        return Columns(list(found), [], np.zeros(0)).expanded(given) == tuple(found)
+    return False
+
+
 def counted_names(count: int, given: Sequence[str]) -> list[str]:
     """For a file that does not name its columns."""
     if given and len(given) != count:

@@ -16,6 +16,7 @@ from fewfire.data.series.reading import Recordings
 from fewfire.data.series.scaling import fit_columns, standardised
 
 _MOST_CLASSES = 2000
+_MOST_REPEATED = 2**28  # Steps. Each window is stored by itself, so an overlap is stored again.
 _MOST_WINDOWS = 2**22  # Each is an entry in several lists, and takes some microseconds to make.
 
 
@@ -72,11 +73,8 @@ def samples_of(found: Recordings, pieces: list[Piece], settings: Settings) -> tu
     """The windows of these pieces, without any that has no target, and where each of them lies."""
     if settings.target_type == "class" and settings.targets_from != "list":
         pieces = [part for p in pieces for part in cutting.of_one_class(p, found.targets[p.recording])]
+    _check_size(pieces, settings)
     pieces = [window for piece in pieces for window in cutting.windows(piece, settings)]
-    if len(pieces) > _MOST_WINDOWS:
-        raise ValueError(
-            f"the data makes {len(pieces):,} windows, and the limit is {_MOST_WINDOWS:,}; raise stride"
-        )
     number = {name: index for index, name in enumerate(settings.classes)}
     # The index -1 of a missing label picks the last item, and so stays -1.
     recoded = np.array([*(number.get(name, -1) for name in found.labels if name), -1], np.int32)
@@ -107,6 +105,24 @@ def samples_of(found: Recordings, pieces: list[Piece], settings: Settings) -> tu
     if settings.target_type == "numbers":
         return dataclasses.replace(samples, _labels=labels.reshape(-1, len(settings.targets))), pieces
     return dataclasses.replace(samples, _labels=labels.astype(np.int64)), pieces
+
+
+def _check_size(pieces: list[Piece], settings: Settings) -> None:
+    counts = [len(cutting.starts_of(piece, settings)) for piece in pieces]
+    if sum(counts) > _MOST_WINDOWS:
+        raise ValueError(
+            f"the data makes {sum(counts):,} windows, and the limit is {_MOST_WINDOWS:,}; raise stride or "
+            "window_steps"
+        )
+    sizes = zip(counts, pieces, strict=True)
+    repeated = sum(
+        max(count * settings.window_steps - (p.stop - p.start), 0) for count, p in sizes if count > 1
+    )
+    if repeated > _MOST_REPEATED:
+        raise ValueError(
+            f"the windows overlap by {repeated:,} steps in all, and the limit is {_MOST_REPEATED:,}; "
+            "raise stride"
+        )
 
 
 def unlabelled(found: Recordings, pieces: list[Piece], settings: Settings) -> Samples:

@@ -60,14 +60,21 @@ def windows(piece: Piece, settings: Settings) -> list[Piece]:
     Steps that are left over at the end make a shorter window where each has its own target. A class or a
     number for a whole window is only judged on whole windows, or on a recording too short for one.
     """
+    starts, size = starts_of(piece, settings), settings.window_steps
+    if not starts:
+        return [piece]
+    return [piece._replace(start=start, stop=min(start + size, piece.stop)) for start in starts]
+
+
+def starts_of(piece: Piece, settings: Settings) -> range:
+    """Of its windows; empty if the piece stays whole."""
     size, trains = settings.window_steps, piece.split == "train"
     if not size or piece.stop - piece.start <= size or (settings.whole and not trains):
-        return [piece]
+        return range(0)
     stride = (settings.stride if trains else 0) or size
-    starts = list(range(piece.start, piece.stop - size + 1, stride))
-    if settings.per_step and starts[-1] + max(size, stride) < piece.stop:
-        starts.append(starts[-1] + stride)
-    return [piece._replace(start=start, stop=min(start + size, piece.stop)) for start in starts]
+    starts = range(piece.start, piece.stop - size + 1, stride)
+    has_rest = settings.per_step and starts[-1] + max(size, stride) < piece.stop
+    return range(piece.start, starts[-1] + stride + 1, stride) if has_rest else starts
 
 
 def cut_out(stored: tuple[np.ndarray, ...], piece: Piece, settings: Settings) -> tuple[np.ndarray, ...]:

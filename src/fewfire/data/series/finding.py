@@ -25,6 +25,7 @@ from fewfire.data.sources.items import Item, without
 NO_CLOCK = "none"
 _NUMBER_NAMES = ("target", "targets", "output", "label")
 _CLASS_NAMES = (*LABEL_NAMES.split(), "labels", "activityid", "classid", "target")
+TARGET_NAMES = frozenset({*_NUMBER_NAMES, *_CLASS_NAMES}) - {"event"}
 
 
 def find(path: Path, settings: Settings) -> tuple[list[Item], Settings]:
@@ -133,8 +134,8 @@ def _targets(first: Item, table: Columns | None, settings: Settings) -> tuple[st
     if not found and (wants_numbers or settings.targets_from == "columns"):
         choices = [*(table.names if table else ()), *first.columns]
         raise ValueError(
-            f"found nothing to predict for {first.path}; name the columns in data.targets, which can be "
-            f"{choices[:30]}, or name a second file for each recording with data.pair"
+            f"found nothing to predict for {first.path}; name some of the columns {choices[:30]}, as in "
+            'targets = ["NAME"], or name a second file for each recording with data.pair'
         )
     return found
 

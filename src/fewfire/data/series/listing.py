@@ -1,5 +1,6 @@
 """Lists recordings that need no class, each with the second file or the intervals that hold its targets."""
 
+import glob
 import itertools
 import os
 import re
@@ -19,24 +20,13 @@ _SECOND = (
     "targetfile targetpath labelfile labelpath targets target labels annotations annotation intervals output"
 )
 # How people name a recording and its targets: by another word, or by an ending on the same name.
-_WORDS = ["input output", "input target", "input label", "inputs outputs", "inputs targets", "inputs labels"]
-_WORDS += ["signal label", "signals labels", "data labels", "features labels", "features targets", "_in _out"]
-_WORDS += [
-    "spikes behavior",
-    "spikes targets",
-    "audio labels",
-    "x_ y_",
-    "X_ y_",
-    "X_ Y_",
-    "_x _y",
-    "_X _y",
-    "X. y.",
-    "x. y.",
-]
-_ENDINGS = [
-    "",
-    *(mark + word + s for mark in "_.-" for word in ("label", "target", "annotation") for s in ("", "s")),
-]
+_WORDS = (
+    "input output, input target, input label, inputs outputs, inputs targets, inputs labels, signal label, "
+    "signals labels, data labels, features labels, features targets, spikes behavior, spikes targets, "
+    "audio labels, _in _out, x_ y_, X_ y_, X_ Y_, _x _y, _X _y, X. y., x. y."
+)
+_NOUNS = ("label", "labels", "target", "targets", "annotation", "annotations")
+_ENDINGS = ["", *(mark + noun for mark in "_.-" for noun in _NOUNS)]
 _TABLES_TRIED = 20  # A folder may hold thousands of tables, too many to read in search of a list.
 
 
@@ -152,8 +142,9 @@ def _usual_pair(items: list[Item], root: Path) -> tuple[str, ...]:
     suffixes = dict.fromkeys(os.path.splitext(name)[1] for name in asked)
     endings = itertools.product(suffixes, _ENDINGS, series_files.SUFFIXES)
     candidates = [
-        *(tuple(words.split()) for words in _WORDS),
+        *(tuple(words.split()) for words in _WORDS.split(",")),
         *((s, e + t) for s, e, t in endings if s != e + t),
+        *(pair for name in asked for pair in _beside_spikes(root / name)),
     ]
 
     def covered(pair: tuple[str, ...]) -> int:
@@ -164,6 +155,14 @@ def _usual_pair(items: list[Item], root: Path) -> tuple[str, ...]:
 
     best = max(candidates, key=covered)
     return best if 2 * covered(best) > len(asked) else ()
+
+
+def _beside_spikes(path: Path) -> Iterator[tuple[str, str]]:
+    """What is decoded from spikes has no usual name: day_spikes.csv may lie beside day_hand.csv."""
+    before, found, _ = path.name.rpartition("spikes")
+    for other in path.parent.glob(f"{glob.escape(before)}*") if found else ():
+        if "spikes" not in (rest := other.name.removeprefix(before)):
+            yield path.name.removeprefix(before), rest
 
 
 def _paired(items: list[Item], root: Path, pair: tuple[str, ...]) -> list[Item]:

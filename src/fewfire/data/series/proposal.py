@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from fewfire.data.formats import audio, event_files, series_files
 from fewfire.data.formats.clock import clock_of, clocks_and_counters
 from fewfire.data.formats.columns import Columns
 from fewfire.data.formats.event_tables import has_events
+from fewfire.data.formats.intervals import read_intervals
 from fewfire.data.formats.recording import FRAME, field_of
 from fewfire.data.formats.tables import key_of
+from fewfire.data.formats.units import is_number
 from fewfire.data.series import finding, listing, reading
 from fewfire.data.sources.groups import is_person, people_column
 from fewfire.data.sources.items import Item
@@ -26,6 +29,9 @@ _MOST_CODES = 20  # Whole numbers with more different values than this are a qua
 # Longer windows let a gradient reach further back, and leave fewer updates in an epoch.
 _STEP_WINDOW, _CLASS_WINDOW = 64, 256
 _SHORTEST_STEP = {"events": 0.001, "audio": 0.01}  # Seconds. Shorter steps hold too little for their cost.
+# A sensor with three axes sits at another angle on each person, who also moves more or less, and at their own
+# pace. The amounts did best on the validation subjects of the smartwatch data; turning further did harm.
+_WORN, _PACED = {"magnitudes": True, "rotate": 30, "gain": 4, "noise": 0.2}, {"stretch": 0.3}
 _TRAINING_WINDOWS = 4000  # Windows overlap until there are about as many, but by no more than 7/8.
 
 
@@ -43,12 +49,42 @@ def survey(path: Path, given: dict[str, Any]) -> tuple[str, str] | None:
         return None  # The reader of classes has its own way to say what is wrong.
     is_paired = any(item.second or item.intervals for item in items)
     has_classes = bool(items[0].label) if items[0].listed else "/" in items[0].name and not is_paired
-    source = given.get("source") or _source(items, tuple(given.get("columns", ())), has_classes)
+    columns, is_told = tuple(given.get("columns", ())), bool(given.get("targets") or given.get("pair"))
+    source = given.get("source") or _source(items, columns, has_classes, given.get("targets", ()))
+    if source == "events" and is_paired and not given.get("source"):
+        _refuse_stacks(items[0].path)
     if kind := given.get("target_type"):
-        return None if kind == "class" and source != "series" and not given.get("targets") else (source, kind)
-    if source != "series" and not (is_paired or given.get("targets") or _lists_numbers(items, asked)):
+        return None if kind == "class" and source != "series" and not is_told else (source, kind)
+    if source != "series" and not is_told and _are_clips(items, source):
         return None
     return source, _target_type(path, items, Settings.of(source, **places(given, source)))
+
+
+def _are_clips(items: list[Item], source: str) -> bool:
+    """Whether each has one class, whatever else comes with it: a duration, a fold or a transcript."""
+    if items[0].intervals:  # One for each file says where its clip was cut from.
+        return all(item.intervals and len(item.intervals.labels) == 1 for item in items)
+    if second := next((item.second for item in items if item.second), None):
+        in_folders = len({item.path.parent for item in items}) > 1
+        with naming(second):
+            return source == "audio" and in_folders and second.suffix == ".txt" and not read_intervals(second)
+    if items[0].label:
+        labels = {item.label for item in items}
+        return not all(map(is_number, labels)) or all(label.lstrip("-").isdigit() for label in labels)
+    return not finding.listed_numbers(items[0], Settings())
+
+
+def _refuse_stacks(path: Path) -> None:
+    """Windows of a series with a label each look just like frames with a label for each step."""
+    if path.suffix.lower() not in (".npy", ".npz"):
+        return
+    with naming(path):
+        for array in event_files.read_arrays(path).values():
+            if array.ndim == 3:
+                raise ValueError(
+                    f"holds an array of shape {list(array.shape)}. If that is windows of a series, save "
+                    'each as a [steps, columns] file; if it is one recording\'s frames, set source = "events"'
+                )
 
 
 def places(given: dict[str, Any], source: str) -> dict[str, Any]:
@@ -57,20 +93,17 @@ def places(given: dict[str, Any], source: str) -> dict[str, Any]:
     return {k: v for k, v in given.items() if k in names.split() and k in Settings.of(source).describe()}
 
 
-def _source(items: list[Item], columns: tuple[str, ...], has_classes: bool) -> str:
+def _source(items: list[Item], columns: tuple[str, ...], has_classes: bool, targets: Sequence[str]) -> str:
     asked = [item.path for item in items[:: -(-len(items) // _FILES_ASKED)]]
     if any(item.path.suffix.lower() in audio.SUFFIXES for item in items):
         return "audio"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Reading them in earnest gives the same warnings.
-        return (
-            "series"
-            if 2 * sum(_is_series(path, columns, has_classes) for path in asked) > len(asked)
-            else "events"
-        )
+        votes = sum(_is_series(path, columns, has_classes, targets) for path in asked)
+    return "series" if 2 * votes > len(asked) else "events"
 
 
-def _is_series(path: Path, columns: tuple[str, ...], has_classes: bool) -> bool:
+def _is_series(path: Path, columns: tuple[str, ...], has_classes: bool, targets: Sequence[str]) -> bool:
     if has_events(columns) and "z" not in columns:
         return False
     try:
@@ -79,7 +112,12 @@ def _is_series(path: Path, columns: tuple[str, ...], has_classes: bool) -> bool:
         fractions = sum(_has_fractions(table, k) for k in numeric)
     except ValueError:
         return False
-    if has_events(table.names) and "z" in map(key_of, table.names):
+    keys, fields = set(map(key_of, table.names)), {field_of(name)[0] for name in table.names}
+    # A list of events takes its targets from elsewhere, so columns t, x and y beside a label are signals.
+    has_targets = (
+        not has_classes and "p" not in fields and keys & {*finding.TARGET_NAMES, *map(key_of, targets)}
+    )
+    if has_events(table.names) and ("z" in keys or has_targets):
         return True
     with contextlib.suppress(ValueError):
         # A matrix for each recording of a class has always been read as frames, one to a step.
@@ -95,11 +133,6 @@ def _is_series(path: Path, columns: tuple[str, ...], has_classes: bool) -> bool:
 
 def _has_fractions(table: Columns, column: int) -> bool:
     return bool((table.rows(slice(_ROWS_ASKED)).numbers(column) % 1 > 0).any())
-
-
-def _lists_numbers(items: list[Item], settings: Settings) -> bool:
-    names = finding.listed_numbers(items[0], settings)
-    return bool(names) and (not items[0].label or not _are_classes(_listed(items, names)))
 
 
 def _listed(items: list[Item], names: tuple[str, ...]) -> Columns:
@@ -119,6 +152,10 @@ def _are_classes(table: Columns) -> bool:
 
 def _target_type(path: Path, items: list[Item], settings: Settings) -> str:
     """Looks for the targets as numbers, and where that finds none or finds labels, takes them as classes."""
+    # Beside a list's column of labels, one of numbers is a note, such as a duration.
+    is_labelled = not settings.targets and any(item.label and not is_number(item.label) for item in items)
+    if is_labelled and not any(item.second for item in items):
+        return "class"
     for kind in ("numbers", "step-classes"):
         with contextlib.suppress(ValueError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -166,14 +203,22 @@ def step_of(item: Item, settings: Settings) -> float:
 
 
 def with_windows(items: list[Item], settings: Settings, given: dict[str, Any]) -> Settings:
-    """Reads everything once, so that a fault is named now, and cuts recordings that are long."""
+    """Cuts long recordings, and picks the augmentation. It reads everything, so a fault is named now."""
     found = reading.read(list(finding.by_group(items, settings)), settings, fit=settings.is_series)
     window = given.get("window_steps", _STEP_WINDOW if settings.per_step else _CLASS_WINDOW)
     is_whole = settings.target_type == "numbers" and not settings.per_step  # One number may need all of it.
     if settings.targets_from != "list" and not settings.per_step and "window_steps" not in given:
-        window = min(window, max(int(np.median(found.steps)) // 2, 1))
+        changes = (np.flatnonzero(np.diff(labels, prepend=-2, append=-2)) for labels in found.targets)
+        stretches = np.concatenate([np.diff(each) for each in changes])  # Of one class, in steps.
+        window = min(window, max(int(np.median(stretches)) // 2, 1))
     elif "window_steps" not in given and (is_whole or np.median(found.steps) < 2 * window):
         window = 0
     stride = min(max(sum(found.steps) // _TRAINING_WINDOWS, window // 8, 1), window)
-    cut = {"window_steps": window, "stride": stride, "whole": settings.per_step and window > 0}
+    cut: dict[str, Any] = {
+        "window_steps": window,
+        "stride": stride,
+        "whole": settings.per_step and window > 0,
+    }
+    if settings.is_series and settings.target_type != "numbers" and 3 in map(len, settings.vectors):
+        cut |= _WORN | ({} if settings.per_step else _PACED)
     return dataclasses.replace(settings, dt=found.settings.dt, **{k: given.get(k, v) for k, v in cut.items()})

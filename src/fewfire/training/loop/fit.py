@@ -172,7 +172,7 @@ def _fitted(recipe: Recipe, splits: Splits) -> Recipe:
 
 
 def _size(samples: data.Samples, name: str) -> str:
-    groups = sorted(set(filter(None, samples.groups)))
+    groups = sorted(set(filter(None, samples.groups)), key=data.natural)
     named = ", ".join(groups) if len(groups) <= _MOST_GROUPS_NAMED else f"{len(groups):,} groups"
     return f"{len(samples):,} {name}" + (f" ({named})" if groups else "")
 

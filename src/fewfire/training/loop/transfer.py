@@ -50,8 +50,13 @@ class Origin(NamedTuple):
         taken = {
             name: theirs[name] for name in names if name in theirs and not (name == "signals" and ours[name])
         }
-        if len(ours.get("signals") or ()) not in (0, len(theirs.get("signals", ()))):
-            raise ValueError(f"cannot start from {self.folder}, whose signals are {theirs.get('signals')}")
+        # Another logger may have other names for the signals. One that both have must be the same input.
+        new, old = ([name.lower() for name in each.get("signals", ())] for each in (ours, theirs))
+        if new and (len(new) != len(old) or any(a != b and a in old for a, b in zip(new, old, strict=True))):
+            raise ValueError(
+                f"cannot start from {self.folder}, whose signals are {theirs.get('signals')}; expected as "
+                f"many in that order, got {ours['signals']}"
+            )
         return dataclasses.replace(recipe, data=dataclasses.replace(recipe.data, **taken))
 
     def load_into(self, model: nn.Sequential, recipe: Recipe) -> bool:

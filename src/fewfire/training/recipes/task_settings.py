@@ -110,6 +110,8 @@ def carried_over(old: Task, new: Task) -> dict[str, Any]:
     kept = {
         name: before[name] for name in defaults if name in before and getattr(new, name) == defaults[name]
     }
+    if new.reads == "class":  # It has no steps to leave out.
+        kept.pop("warmup_steps", None)
     return to_values(new) | kept
 
 

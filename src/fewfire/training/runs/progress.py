@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fewfire.data import FITTED, Splits
+from fewfire.data import FITTED, Splits, spells
 from fewfire.tasks import Task
 from fewfire.training.recipes import task_settings
 from fewfire.training.recipes.recipe import Recipe, saved_recipe
@@ -61,6 +61,8 @@ class Progress:
         changes = self.changes | dict(changes)
         saved, wanted = flat(self.recipe), flat(recipe.replace(changes))
         for key, value in wanted.items():
+            if key in ("data.signals", "data.targets") and spells(value, saved.get(key, ())):
+                continue
             if key not in _MAY_CHANGE and value != saved.get(key) and (value or key not in _FITTED):
                 raise ValueError(
                     f"cannot resume with {key} = {value!r}: the run has {saved.get(key)!r}. "
