@@ -282,3 +282,9 @@ def test_the_published_cnn_on_nmnist(real_data):
 def test_a_file_that_cannot_be_written_is_named(tmp_path):
     with pytest.raises(OSError, match=r"cannot write .*model\.nir"):
         ff.interop.to_nir(ff.nn.LIF(2, 2, reset="zero"), tmp_path / "absent/model.nir", dt=1e-3)
+
+
+def test_a_nir_without_a_reset_potential_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(nir, "LIF", nir.LI)  # Which has the fields of the LIF of NIR 1.0.5, but a threshold.
+    with pytest.raises(ImportError, match="NIR is too old"):
+        ff.interop.to_nir(ff.nn.LIF(2, 2), dt=1e-3)

@@ -23,7 +23,7 @@ from fewfire.data.encoding.store import Store
 from fewfire.data.series import finding, loading
 from fewfire.data.series.listing import suffixes_of
 from fewfire.data.series.loading import Unseen
-from fewfire.data.sources import digits, public
+from fewfire.data.sources import digits, gesture, public
 from fewfire.data.sources.download import locate
 from fewfire.data.sources.groups import hold_out_groups, with_groups
 from fewfire.data.sources.items import SPLITS, Item, hold_out, without
@@ -49,6 +49,12 @@ class Splits:
     @property
     def inputs(self) -> int:
         return self.settings.inputs
+
+    @property
+    def edition(self) -> str | None:
+        """Which form of a public data set this is, where its forms give scores that cannot be compared."""
+        names = [*self.test.names[:1], *self.train.names[:1], *self.validation.names[:1]]
+        return gesture.edition(names) if self.settings.source == "dvs-gesture" and names else None
 
 
 def load(

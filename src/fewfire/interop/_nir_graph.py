@@ -1,6 +1,7 @@
 """Reads a NIR graph, and orders it as a chain in which neurons may feed back to themselves."""
 
 import contextlib
+import dataclasses
 import math
 import os
 from collections import defaultdict
@@ -26,6 +27,10 @@ def import_nir() -> ModuleType:
         import nir
     except ImportError:
         raise ImportError("NIR needs its package: pip install 'fewfire[nir]'") from None
+    if "v_reset" not in {field.name for field in dataclasses.fields(nir.LIF)}:
+        raise ImportError(
+            "this NIR is too old to say how a neuron resets: pip install --upgrade 'fewfire[nir]'"
+        )
     return nir
 
 

@@ -144,10 +144,40 @@ def test_dvs_gesture_native_and_as_clips(tmp_path):
     data, clips = load(settings, tmp_path / "DvsGesture"), load(settings, tmp_path / "clips")
     assert data.classes == clips.classes == ("hand clapping", "arm roll")
     assert data.test.labels.tolist() == [1, 0, 1]
+    assert data.edition.startswith("IBM's") and clips.edition.startswith("Tonic's")
     for (sample, _), (_, start, end) in zip(data.test, spans, strict=True):
         expected = counted(events, 128, 100_000, (end - start) // 100_000, start)
         np.testing.assert_array_equal(frames_of(sample), expected)
     np.testing.assert_array_equal(frames_of(clips.test[0][0]), counted(events, 128, 100_000))
+
+
+def test_an_empty_or_reversed_gesture_is_skipped_with_a_warning(tmp_path):
+    write(
+        file := tmp_path / "labels.csv", "class,startTime_usec,endTime_usec\n1,5,9\n2,9,9\n3,20,10\n4,30,40"
+    )
+    with pytest.warns(UserWarning, match="labels.csv: skipped line [34]") as given:
+        assert read_labels(file) == [(1, 5, 9), (4, 30, 40)]
+    assert len(given) == 2
+
+
+@pytest.mark.parametrize(
+    "error", [RuntimeError("File not found or corrupted."), None], ids=["checked", "unchecked"]
+)
+def test_an_empty_download_ends_in_the_advice_to_place_the_files(error, tmp_path, monkeypatch):
+    class DVSGesture:
+        def __init__(self, save_to, train):
+            self.url = "https://example.invalid/ibmGestureTrain.tar.gz"
+            write(Path(save_to, "DVSGesture/ibmGestureTrain.tar.gz"), b"")  # The body of an HTTP 202.
+            if error:
+                raise error
+
+    datasets = types.SimpleNamespace(DVSGesture=DVSGesture)
+    monkeypatch.setitem(sys.modules, "tonic", types.SimpleNamespace(datasets=datasets))
+    with pytest.raises(
+        OSError, match=r"fetch it from https://research.ibm.com.* and put trials_to_train.txt"
+    ):
+        load("dvs-gesture", tmp_path)
+    assert list(tmp_path.iterdir()) == []
 
 
 def fake_tonic(monkeypatch, fails):

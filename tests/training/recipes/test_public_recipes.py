@@ -47,6 +47,7 @@ def test_a_recipe_trains_on_its_native_files(name, tmp_path):
     WRITERS[name](tmp_path / "data", name)
     run = train(name, tmp_path / "run", changes=SMALL | {"path": tmp_path / "data", "steps": 14})
     assert run.metrics["samples"]["test"] == 12
+    assert ("IBM" in run.metrics.get("edition", "")) == name.startswith("dvs-gesture")
     assert all(rate > 0 for rate in run.metrics["history"][0]["firing_rates"].values())
 
 

@@ -3,7 +3,7 @@
 import functools
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from fewfire.data._files import child, files, folders, naming, needed
@@ -22,6 +22,13 @@ _COLUMNS = ("class", "startTime_usec", "endTime_usec")
 
 def items(root: Path) -> Iterator[Item]:
     return _trials(root) if child(root, "trials_to_train.txt") else _clips(root)
+
+
+def edition(names: Sequence[str]) -> str:
+    """Which of the two forms of the data set has recordings of these names. Their test sets differ."""
+    if any(name.endswith(".npy") for name in names):
+        return "Tonic's clips, 264 in a whole test set"
+    return "IBM's recordings, 288 in a whole test set"
 
 
 def _trials(root: Path) -> Iterator[Item]:
@@ -60,12 +67,19 @@ def read_labels(path: Path) -> list[tuple[int, int, int]]:
     ]
     spans = []
     for line, gesture, start, end in zip(lines, *columns, strict=True):
-        if gesture not in range(1, len(GESTURES) + 1) or not 0 <= start < end < 2**62 or start % 1 or end % 1:
+        if gesture not in range(1, len(GESTURES) + 1) or not all(
+            0 <= t < 2**62 and not t % 1 for t in (start, end)
+        ):
             raise ValueError(
-                f"line {line}: expected a class from 1 to 11, and whole microseconds with the start before "
-                f"the end, got {gesture}, {start} and {end}"
+                f"line {line}: expected a class from 1 to 11, and whole microseconds from 0, "
+                f"got {gesture}, {start} and {end}"
             )
-        spans.append((int(gesture), int(start), int(end)))
+        if start < end:
+            spans.append((int(gesture), int(start), int(end)))
+        else:
+            warnings.warn(
+                f"{path}: skipped line {line}, whose gesture does not start before it ends", stacklevel=2
+            )
     return spans
 
 

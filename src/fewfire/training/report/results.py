@@ -43,6 +43,7 @@ def write(
         "epochs": len(history),
         "training_seconds": sum(entry["seconds"] for entry in history),
         "samples": {name: len(getattr(splits, name)) for name in ("train", "validation", "test")},
+        **({"edition": splits.edition} if splits.edition else {}),
         "parameters": sum(parameter.numel() for parameter in run.model.parameters()),
         "backend": list(layers.values())[-1]["backend"],
         "device": run.recipe.train.device,
