@@ -3,10 +3,13 @@
 import contextlib
 import os
 import secrets
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 UNFINISHED = ".*.partial"  # What a process that is killed while it writes leaves in the folder.
+_RETRIES, _RETRY_SECONDS = 50, 0.1
 
 
 @contextlib.contextmanager
@@ -20,7 +23,7 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield partial
         _sync(partial, os.O_RDWR)
-        os.replace(partial, path)
+        _replace(partial, path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -34,6 +37,15 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}. What was saved before is intact") from error
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while either file is open or mapped, as by a reader of the run or a virus scanner."""
+    for _ in range(_RETRIES if sys.platform == "win32" else 0):
+        with contextlib.suppress(PermissionError):
+            return os.replace(partial, path)
+        time.sleep(_RETRY_SECONDS)
+    os.replace(partial, path)
 
 
 def _sync(path: Path, access: int) -> None:

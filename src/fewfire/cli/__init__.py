@@ -6,9 +6,11 @@ Modules import what a command needs inside that command, so that `--help` is qui
 
 import argparse
 import atexit
+import errno
 import functools
 import gc
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -69,7 +71,16 @@ def _import_torch_quickly() -> None:
     atexit.register(gc.freeze)
 
 
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows calls a write to one an invalid argument."""
+    is_invalid = isinstance(error, OSError) and error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and is_invalid)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None and isinstance(sys.stdout, io.TextIOWrapper):
+        # Output that Windows redirects has a narrow code page, in which a path or a name may not be spelt.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     try:
         if argv is None:  # The process is ours, and not that of a program which calls this.
@@ -84,10 +95,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("fewfire: interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough. Python flushes again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except _USER_ERRORS as error:
+        if _is_closed_pipe(error):  # The reader, such as `head`, has seen enough.
+            os.dup2(
+                os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+            )  # Python flushes again as it exits.
+            return 141
         if os.environ.get("FEWFIRE_TRACEBACK"):
             raise
         print(f"fewfire: error: {error}", file=sys.stderr)

@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ Result = TypeVar("Result")
 
 MAX_WORKERS = 256
 _LOOPBACK = "127.0.0.1"
+_SIGKILL = 9  # Windows has no such name.
 _EXIT_SECONDS = 10  # For a worker that has sent its result to flush its files and end, before it is killed.
 
 _to_launcher: multiprocessing.connection.Connection | None = None  # Set in workers.
@@ -131,7 +133,7 @@ def _cause_of_death(rank: int, process: Any, store: dist.Store) -> str:
         return store.get(_membership.VERDICT).decode()
     process.join(1)
     if (code := process.exitcode) is not None and code < 0:
-        hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+        hint = ", perhaps for lack of memory" if -code == _SIGKILL else ""
         return f"rank {rank} died of signal {-code} ({signal.strsignal(-code)}){hint}"
     return f"rank {rank} died with exit status {code}"
 
@@ -140,8 +142,7 @@ def _work(pipe: Any, rank: int, workers: int, port: int, threads: int, timeout: 
     global _to_launcher
     _to_launcher = pipe
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the launcher ends everyone, with one message.
-    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, LOCAL_RANK=str(rank))
+    os.environ.update(GLOO_SOCKET_IFNAME=_loopback_interface(), LOCAL_RANK=str(rank))
     torch.set_num_threads(threads)
     reported = None
     try:
@@ -157,6 +158,14 @@ def _work(pipe: Any, rank: int, workers: int, port: int, threads: int, timeout: 
     except Exception as error:
         if error is not reported:
             _report(error, rank)
+
+
+def _loopback_interface() -> str:
+    if (
+        sys.platform == "win32"
+    ):  # Gloo goes by the name that Windows shows its users, which Python does not give.
+        return "Loopback Pseudo-Interface 1"
+    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
 
 
 def _report(error: Exception, rank: int) -> Exception:

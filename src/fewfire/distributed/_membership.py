@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -78,7 +79,12 @@ def host_store(address: str, port: int) -> dist.TCPStore:
     if address == "localhost" or _is_loopback(address):
         listener = socket.create_server((address, port))
         port, descriptor = listener.getsockname()[1], listener.detach()
-    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor)
+    return _store(address, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor)
+
+
+def _store(address: str, port: int, **options: Any) -> dist.TCPStore:
+    """Torch's wheels for Windows are built without the server that it takes by default."""
+    return dist.TCPStore(address, port, use_libuv=sys.platform != "win32", **options)
 
 
 def _is_loopback(address: str) -> bool:
@@ -90,7 +96,7 @@ def _is_loopback(address: str) -> bool:
 
 def connect(address: str, port: int) -> dist.TCPStore:
     try:
-        return dist.TCPStore(address, port, timeout=timedelta(seconds=_ARRIVAL))
+        return _store(address, port, timeout=timedelta(seconds=_ARRIVAL))
     except dist.DistError as error:
         raise RankError(f"cannot reach the job's store at {address}:{port}") from error
 
@@ -120,7 +126,9 @@ def member(store: dist.Store, rank: int, size: int, timeout: float, hosts: bool 
 
 def is_lost_contact(error: BaseException) -> bool:
     if isinstance(error, RuntimeError):  # Gloo has no exception type of its own.
-        return "gloo/transport" in str(error) or "timeout caused pair closure" in str(error)
+        return "gloo/transport" in str(error).replace("\\", "/") or "timeout caused pair closure" in str(
+            error
+        )
     return isinstance(error, RankError)
 
 

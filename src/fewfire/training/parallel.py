@@ -17,7 +17,7 @@ from fewfire.training.recipes.imports import Registrations
 from fewfire.training.recipes.models import check_combines
 from fewfire.training.recipes.recipe import Recipe
 from fewfire.training.recipes.settings import ParallelSettings
-from fewfire.training.runs import folders
+from fewfire.training.runs import folders, nodes
 from fewfire.training.runs.progress import Progress
 from fewfire.training.runs.run import Run, load_run
 
@@ -60,10 +60,7 @@ def train(
                 raise ValueError(
                     f"the process group has {size} ranks, but parallel.workers is {settings.workers}"
                 )
-            # Ranks that looked for a free name at different moments may have found different ones.
-            folder = Path(distributed.Peers().broadcast(str(folder), source=0))
-            fit(recipe, changes, folder, resume, told, _TRAINERS[settings.mode])
-            dist.barrier()
+            return _as_rank(recipe, changes, folder, resume, told)
     else:
         if told.callback is not None:
             raise ValueError(
@@ -84,6 +81,20 @@ def train(
 
         distributed.supervise(_work, settings.workers, arguments, settings.timeout, _START_METHOD, listen)
     return load_run(folder, task=recipe.task)
+
+
+def _as_rank(recipe: Recipe, changes: dict[str, Any], folder: Path, resume: bool, told: Watchers) -> Run:
+    """One process of a job that others started, perhaps on several machines."""
+    peers = distributed.Peers()
+    with nodes.working_folder(folder, peers) as working:
+        if resume:
+            nodes.share_latest_save(folder, working, peers)
+        mode = settings_of(recipe, changes, working, resume).mode  # The save may only just have come.
+        fit(recipe, changes, working, resume, told, _TRAINERS[mode])
+        nodes.share_model(working, peers)
+        run = load_run(working, task=recipe.task)
+    # Ranks that looked for a free name at different moments may have found different ones.
+    return dataclasses.replace(run, folder=Path(peers.broadcast(str(folder), source=0)))
 
 
 class _Simulated(PipelineTrainer):

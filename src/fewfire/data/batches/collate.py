@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewfire import engine
 from fewfire.data._settings import MAX_STEPS, check_sensor
 from fewfire.data._sparse import Sparse
 from fewfire.data.batches.series import pad_targets
@@ -46,7 +47,10 @@ class Batch(NamedTuple):
         Returns:
             The batch, with all three of its parts there.
         """
-        return Batch(*(part.to(torch.device(device), non_blocking=non_blocking) for part in self))
+        device = torch.device(device)
+        x, labels = (part.to(device, non_blocking=non_blocking) for part in (self.x, self.labels))
+        # Layers check lengths on the host, which this spares a read from the device.
+        return Batch(x, engine.to_device(engine.on_host(self.lengths), device), labels)
 
 
 torch.serialization.add_safe_globals([Batch])

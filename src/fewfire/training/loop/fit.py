@@ -74,6 +74,7 @@ def fit(
             trainer.load_state(progress.trainer)
         else:
             progress = Progress(recipe, changes, fingerprint(splits), weights=copied(model.state_dict()))
+            trainer.check_same_data(progress.fingerprint)
             if leads:
                 stack.enter_context(folders.claimed(folder))
                 folders.check_free(folder)  # Another run may have taken it while the data was read.
@@ -138,7 +139,8 @@ def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
         sizes = (_size(getattr(splits, name), name) for name in ("train", "validation", "test"))
         count = len(splits.classes or splits.settings.targets)
         what = "classes" if splits.classes else "target" + "s" * (count != 1)
-        log(f"data: {recipe.data.source}, {count:,} {what}; {', '.join(sizes)}")
+        edition = f" ({splits.edition})" if splits.edition else ""
+        log(f"data: {recipe.data.source}{edition}, {count:,} {what}; {', '.join(sizes)}")
     if len(splits.validation) == 0:
         idle = ", and train.patience cannot stop it" * bool(recipe.train.patience)
         warnings.warn(f"there is no validation data, so the run keeps its last epoch{idle}", stacklevel=4)

@@ -40,6 +40,13 @@ class _Rank(Trainer):
     def leads() -> bool:
         return dist.get_rank() == 0
 
+    def check_same_data(self, fingerprint: str) -> None:
+        found = self._peers.gather(fingerprint) if self._peers else []
+        if others := [rank for rank, each in enumerate(found) if each != found[0]]:
+            raise ValueError(
+                f"rank {others[0]} has other recordings than rank 0; give every node the same data"
+            )
+
     def agree(self, stop: bool) -> bool:
         return bool(self._peers.broadcast(int(stop), source=0)) if self._peers else stop
 

@@ -78,6 +78,9 @@ class Trainer:
     def load_state(self, tensors: Tensors) -> None:
         restore_state([self.optimizer], self.parameters, tensors)
 
+    def check_same_data(self, fingerprint: str) -> None:
+        """Raises unless every process has read the same recordings."""
+
     def agree(self, stop: bool) -> bool:
         """The leader's decision to end the run early, in every process."""
         return stop

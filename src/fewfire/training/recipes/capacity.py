@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
 import torch
@@ -13,6 +14,8 @@ from fewfire.training.recipes.wiring import count_weights, outline, size_key
 # Saving an epoch holds the last weights, the best ones and the optimiser's state, each as a tensor, a copy
 # and bytes. This is less than that, so that no model is refused which could be trained.
 _COPIES_OF_WEIGHTS = 8
+# Torch's words on Linux and macOS, on Windows, and on Apple's GPUs. Only CUDA's error has a type of its own.
+_NO_MEMORY = re.compile("can't allocate|not enough memory|MPS backend out of memory")
 
 
 class _Explained(MemoryError):
@@ -45,7 +48,7 @@ def explaining_memory(recipe: Recipe, *parts: Samples) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        failed = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error)
+        failed = isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))
         if not failed or (isinstance(error, _Explained) and not parts):
             raise
         sizes = f"{_size(recipe)} and train.batch_size = {recipe.train.batch_size}"

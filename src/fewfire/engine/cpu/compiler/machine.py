@@ -1,6 +1,7 @@
 """Optimises LLVM IR for a processor, and loads the machine code."""
 
 import functools
+import os
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -29,6 +30,9 @@ class Target(NamedTuple):
 
 @functools.cache
 def host() -> Target:
+    """This processor, unless the variables with which Numba is told of another name one."""
+    if name := os.environ.get("NUMBA_CPU_NAME"):
+        return Target(llvm.get_process_triple(), name, os.environ.get("NUMBA_CPU_FEATURES", ""))
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # Not every platform can tell; its processor's name then decides.

@@ -16,6 +16,7 @@ from fewfire.engine.protocol import FallbackWarning
 
 WORK_FOR_A_THREAD = 100_000  # Multiply-adds: about the cost of waking one.
 _OMP_PAUSE_SOFT = 1
+_TORCH_LIBRARIES = "libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _callback = functools.cache(_Callback)
 
@@ -23,7 +24,8 @@ _callback = functools.cache(_Callback)
 @functools.cache
 def _parallel_for() -> Any:
     """From torch's stable C interface, found at run time: nothing is built against torch."""
-    for path in (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*"):
+    paths = (Path(torch.__file__).parent / "lib" / name for name in _TORCH_LIBRARIES)
+    for path in filter(Path.exists, paths):
         try:
             library = ctypes.CDLL(str(path))
             function = library.torch_parallel_for
