@@ -35,10 +35,9 @@ $(VENV)/.product: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.dev: pyproject.toml constraints.txt .ci/peers.txt | $(BIN)/python
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
-	@# Only its neurons are compared with ours, and its torchvision would replace torch.
-	$(BIN)/pip install -q --no-deps spikingjelly==2.0.0
-	@# Only its metrics are compared with ours, and they need none of the packages that its data sets do.
-	$(BIN)/pip install -q --no-deps neurobench==2.3.0
+	$(BIN)/pip install -q --no-deps -r .ci/peers.txt
 	touch $@
+
+include .ci/machines.mk
