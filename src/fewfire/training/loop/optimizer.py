@@ -14,6 +14,8 @@ from fewfire.training.recipes.settings import TrainSettings
 from fewfire.training.runs.storage import Tensors
 
 SECOND_BETA, _EPSILON = 0.999, 1e-8  # AdamW's, as torch has them.
+# Muon's polynomial (Jordan et al. 2024), and the typical size of AdamW's step, so that both take one rate.
+_NEWTON_SCHULZ, _ADAMW_STEP = (3.4445, -4.775, 2.0315), 0.2
 
 
 def parameter_groups(
@@ -34,7 +36,7 @@ def group_rate(group: Mapping[str, Any], learning_rate: float, delay_pace: float
 
 
 class Optimizer:
-    """The updates and the state of torch's `AdamW` or `SGD`, through torch's functions for them.
+    """The updates and the state of torch's `AdamW` or `SGD`, through torch's functions for them, or of Muon.
 
     Making one of those classes imports torch's compiler, which takes longer than importing torch itself.
     """
@@ -52,8 +54,10 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, learning_rate: float, delay_pace: float = 1.0) -> None:
-        update = self._sgd if self._settings.optimizer == "sgd" else self._adamw
         for group in self.param_groups:
+            update = self._sgd if self._settings.optimizer == "sgd" else self._adamw
+            if self._settings.optimizer == "muon" and group is self.param_groups[0]:
+                update = self._muon
             if weights := [p for p in group["params"] if p.grad is not None]:
                 rate = group_rate(group, learning_rate, delay_pace)
                 common = {"lr": rate, "weight_decay": group["weight_decay"], "maximize": False}
@@ -66,6 +70,16 @@ class Optimizer:
             if buffer is not None:  # The first step makes them, unless the momentum is 0.
                 self.state[weight]["momentum_buffer"] = buffer
 
+    def _muon(self, weights: list[Tensor], gradients: list[Tensor], **common: Any) -> None:
+        """As `torch.optim.Muon` with "match_rms_adamw", but not in bfloat16, which few CPUs multiply fast."""
+        momentum, rate = self._settings.momentum, common["lr"]
+        for weight, gradient in zip(weights, gradients, strict=True):
+            buffer = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+            direction = gradient.lerp(buffer.lerp_(gradient, 1 - momentum), momentum).flatten(1)
+            size = _ADAMW_STEP * math.sqrt(max(direction.shape))
+            weight.mul_(1 - rate * common["weight_decay"])
+            weight.sub_(_orthogonalised(direction).reshape(weight.shape), alpha=rate * size)
+
     def _adamw(self, weights: list[Tensor], gradients: list[Tensor], **common: Any) -> None:
         for weight in weights:
             if not (state := self.state[weight]):
@@ -75,6 +89,17 @@ class Optimizer:
         means, squares, steps = ([each[key] for each in states] for key in ("exp_avg", "exp_avg_sq", "step"))
         common |= {"beta1": self._settings.momentum, "beta2": SECOND_BETA, "eps": _EPSILON}
         adamw(weights, gradients, means, squares, [], steps, fused=True, amsgrad=False, **common)
+
+
+def _orthogonalised(matrix: Tensor) -> Tensor:
+    """With every singular value moved to about 1, so that weak directions learn as fast as strong ones."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalised(matrix.T).T
+    (a, b, c), x = _NEWTON_SCHULZ, matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
 
 
 def learning_rate(settings: TrainSettings, update: int, updates: int) -> float:

@@ -87,6 +87,11 @@ def check_combines(recipe: Recipe) -> None:
             f'norm = "batch" needs all the steps and samples of a batch at once, so it does not combine with '
             f'{what}; {instead}, or set norm = "none"'
         )
+    if recipe.train.optimizer == "muon" and (mode == "shard" or recipe.parallel.mode == "pipeline"):
+        raise ValueError(
+            f'train.optimizer = "muon" does not combine with parallel.mode = "{recipe.parallel.mode}"; '
+            'use the mode "data", or the optimizer "adamw"'
+        )
     delays = dataclasses.replace(model, readout_delays=0).has_delays  # The readout is never split.
     if model.has_both_directions and (recipe.train.memory or mode == "shard"):
         raise ValueError(

@@ -6,6 +6,7 @@ from fewfire._schema import check, key
 from fewfire.checkpoint import parse_size
 from fewfire.training.recipes.cells import DELTA, FIRING, SPIKING
 
+OPTIMIZERS = ("adamw", "sgd", "muon")
 MODES = ("data", "pipeline", "shard")
 PREDICTIONS = ("weights", "velocity", "none")
 DELAYED = "delayed"  # The case of a model that has delays.
@@ -16,9 +17,11 @@ _DELAYED = (DELAYED,)
 class TrainSettings:
     epochs: int = key(20, "passes over the training data", (1, 10**6))
     batch_size: int = key(32, "samples in one update", (1, 2**20))
-    optimizer: str = key("adamw", "adamw or sgd", ("adamw", "sgd"))
+    optimizer: str = key("adamw", "adamw, sgd, or muon for the weights and adamw for the rest", OPTIMIZERS)
+    """`muon` makes each weight matrix's update orthogonal (Jordan et al. 2024), and uses AdamW for the other
+    parameters. It takes AdamW's learning rates, and does not combine with pipelines or shards."""
     learning_rate: float = key(0.002, "at its peak", (0.0, 1e6))
-    momentum: float = key(0.9, "SGD's momentum, or AdamW's first beta", (0.0, 0.9999))
+    momentum: float = key(0.9, "SGD's or Muon's momentum, or AdamW's first beta", (0.0, 0.9999))
     weight_decay: float = key(0.01, "on weight matrices only", (0.0, 100.0))
     schedule: str = key("cosine", '"cosine" decay to zero, or "constant"', ("cosine", "constant"))
     warmup: float = key(0.05, "share of the updates over which the rate first rises", (0.0, 1.0))
