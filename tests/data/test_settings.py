@@ -45,7 +45,8 @@ def test_inputs_are_the_published_ones():
 
 def test_the_manual_has_every_name_and_setting():
     manual = "".join(
-        (Path(__file__).parents[2] / "docs" / name).read_text() for name in ("data.md", "series.md")
+        (Path(__file__).parents[2] / "docs" / name).read_text()
+        for name in ("data.md", "series.md", "spotting.md")
     )
     names = [*fewfire.data.__all__, *SOURCES, *Settings.__dataclass_fields__]
-    assert [name for name in names if not re.search(rf"`{name}\b", manual)] == []
+    assert [name for name in names if not re.search(rf"`(data\.)?{name}\b", manual)] == []

@@ -15,7 +15,7 @@ _SERIES = {"source": "series", "signals": ["p", NAMES[0]], "dt": 0.1, "threshold
 _SERIES |= {"signal_mean": [101325.125, -1], "signal_deviation": [0.01, 3]}
 _NUMBERS = {"targets": ["y"], "target_mean": [500], "target_deviation": [3]}
 DATA = {
-    "audio": _AUDIO,
+    "audio": _AUDIO | {"adapt": 0.2},
     "audio-spikes": _AUDIO | {"encoding": "spikes", "window": 0.008, "bands": 5},
     "camera": {"source": "events", "sensor": [7, 5, 2], "resize": [3, 2], "time_unit": "us", "dt": 0.0041}
     | {"classes": NAMES},

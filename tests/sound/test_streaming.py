@@ -24,21 +24,26 @@ def sound(length=8000):
     return (0.2 * swell * np.random.default_rng(0).standard_normal(length)).astype(np.float32)
 
 
-@pytest.mark.parametrize("hop", [80, 200, 333])
-def test_the_front_end_follows_its_equations(hop):
-    front_end, wave = dataclasses.replace(FRONT_END, hop=hop), sound()
+@pytest.mark.parametrize(("hop", "adapt"), [(80, 0), (80, 0.03), (200, 0), (333, 0.5)])
+def test_the_front_end_follows_its_equations(hop, adapt):
+    front_end, wave = dataclasses.replace(FRONT_END, hop=hop, adapt=adapt), sound()
     window, size, filters = front_end.tables
     padded = np.concatenate([np.zeros(200), wave])
     spectra = [np.fft.rfft(padded[end : end + 200] * window, size) for end in range(hop, len(wave) + 1, hop)]
-    expected = (10 * np.log10(np.abs(spectra) ** 2 @ filters + 1e-8) + 50) / 15
+    levels, offset = 10 * np.log10(np.abs(spectra) ** 2 @ filters + 1e-8), 0
+    for level in levels:
+        level -= offset
+        offset += adapt * (level + 50)
+    expected = (levels + 50) / 15
     state = front_end.start()
     found = np.concatenate([state.push(chunk) for chunk in chunks(wave, hop)])
     assert found.dtype == np.float32
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("adapt", [0, 0.5])
 @pytest.mark.parametrize("encoding", ["dense", "spikes"])
-def test_the_front_end_gives_what_training_reads_from_a_file(encoding, tmp_path):
+def test_the_front_end_gives_what_training_reads_from_a_file(encoding, adapt, tmp_path):
     changes = {
         "sample_rate": 8000,
         "high": 4000,
@@ -47,7 +52,7 @@ def test_the_front_end_gives_what_training_reads_from_a_file(encoding, tmp_path)
         "bands": 12,
         "normalize": False,
     }
-    settings = data.Settings.of("audio", **changes, encoding=encoding, mean=-50, deviation=15)
+    settings = data.Settings.of("audio", **changes, encoding=encoding, adapt=adapt, mean=-50, deviation=15)
     soundfile.write(tmp_path / "a.wav", sound(), 8000, "FLOAT")
     expected = np.asarray(data.encode(tmp_path / "a.wav", settings)).reshape(100, -1)
     state = data.front_end(settings).start()

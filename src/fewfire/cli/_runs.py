@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from fewfire.training import Run
 
 
-def add_command(commands: Any, name: str, run: Callable[[Any], None], about: str) -> argparse.ArgumentParser:
+def add_command(
+    commands: Any, name: str, run: Callable[[Any], int | None], about: str
+) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=about, description=about)
     parser.set_defaults(run=run)
     return parser

@@ -35,6 +35,10 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     rows = enumerate(zip(result.classes, result.confusion, strict=False))
     _table({name: f"{row[k] / sum(row):6.1%} of {sum(row):,}" for k, (name, row) in rows if sum(row)})
     _table({name: described(score) for name, score in result.details.get("targets", {}).items()})
+    words = {name: count for name, count in result.details.get("words", {}).items() if count["spoken"]}
+    _table(
+        {name: f"{n['reported'] / n['spoken']:6.1%} of {n['spoken']:,} reported" for name, n in words.items()}
+    )
     if result.groups:
         _runs.say("by group:")
         _table({name: f"{described(score)} of {score['samples']:,}" for name, score in result.groups.items()})

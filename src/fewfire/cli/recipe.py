@@ -49,10 +49,16 @@ def _recipe(arguments: argparse.Namespace) -> None:
     home = os.path.abspath(file.parent)
     if recipe.path and Path(recipe.path).is_relative_to(home):  # The two can then move together.
         recipe = dataclasses.replace(recipe, path=Path(recipe.path).relative_to(home).as_posix())
+    for key in "background", "other":
+        if (folder := Path(getattr(recipe.data, key))).is_relative_to(home):
+            moved: dict[str, Any] = {key: folder.relative_to(home).as_posix()}
+            recipe = dataclasses.replace(recipe, data=dataclasses.replace(recipe.data, **moved))
     file.parent.mkdir(parents=True, exist_ok=True)
     recipe.write(file)
     _runs.say(f"wrote {file}: {recipe.data.source} data with {recipe.data.inputs:,} inputs")
-    if not recipe.data.is_clips:
+    if recipe.data.is_spotting:
+        _runs.say(f"task: spot, to report {', '.join(recipe.data.classes)}")
+    elif not recipe.data.is_clips:
         _describe_task(recipe)
     if recipe.data.group:
         _runs.say(f"group = '{recipe.data.group}': each group stays on one side of the splits that are made")

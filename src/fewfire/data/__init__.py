@@ -19,6 +19,7 @@ from fewfire.data.batches.samples import Samples, concat
 from fewfire.data.encoding.causal import check_causal as check_causal
 from fewfire.data.encoding.causal import front_end as front_end
 from fewfire.data.encoding.features import magnitude_weights as magnitude_weights
+from fewfire.data.formats.audio_pipes import read_live as read_live
 from fewfire.data.formats.columns import spells as spells
 from fewfire.data.formats.tables import decode as decode
 from fewfire.data.sources.download import is_at_hand as is_at_hand

@@ -28,6 +28,8 @@ from fewfire.data.sources.download import locate
 from fewfire.data.sources.groups import hold_out_groups, with_groups
 from fewfire.data.sources.items import SPLITS, Item, hold_out, without
 from fewfire.data.sources.own import own_items
+from fewfire.data.spotting import listing as spot_listing
+from fewfire.data.spotting import loading as spot_loading
 from fewfire.events import Events
 
 _ASKED_FOR_SENSOR = 15  # Enough files to outvote a few odd ones.
@@ -66,6 +68,8 @@ def load(
     if not wanted <= set(SPLITS):
         raise ValueError(f"expected only to name splits among {SPLITS}, got {only!r}")
     items, settings = _recordings(settings, path)
+    if settings.is_spotting:
+        return _load_spotting(items, settings, wanted, path or settings.source)
     if not settings.is_clips:
         splits, settings = loading.load(items, _with_sensor(items, settings), wanted)
         return Splits(**splits, settings=settings)
@@ -86,6 +90,20 @@ def load(
     everything = _samples(items, classes, settings, store)
     train, validation, test = (everything.subset(rows[split] if split in wanted else ()) for split in SPLITS)
     return Splits(train, validation, test, settings)
+
+
+def _load_spotting(items: list[Item], settings: Settings, wanted: set[str], where: object) -> Splits:
+    words, other, background = spot_listing.set_apart(items, settings)
+    words = (hold_out_groups if settings.group else hold_out)(words, settings)
+    keywords = [item for item in words if settings.classes or spot_listing.is_keyword(item.label, settings)]
+    settings = dataclasses.replace(settings, classes=_classes(keywords, settings.classes, where))
+    if "train" in wanted:
+        _check_trainable(words, settings.classes, where, chosen=True)
+    words += spot_listing.split_other(other, words, settings)
+    splits, settings = spot_loading.load(
+        words, spot_listing.split_background(background, settings), settings, wanted
+    )
+    return Splits(**splits, settings=settings)
 
 
 def encode(path: str | os.PathLike[str], settings: Settings) -> Events | Tensor:
@@ -112,6 +130,8 @@ def groups_in(settings: Settings, path: str | os.PathLike[str] | None) -> list[s
 def load_examples(path: str | os.PathLike[str], settings: Settings) -> Samples:
     """All of a folder of classes, or of a CSV, encoded as in training, with `classes` of its own."""
     _check_fitted(settings)
+    if settings.is_spotting:
+        return _spotting_examples(path, settings)
     if settings.is_clips:
         items = _without_excluded(_list_own(settings, path), settings)
     else:
@@ -124,9 +144,23 @@ def load_examples(path: str | os.PathLike[str], settings: Settings) -> Samples:
     return _samples(items, _classes(items, (), path), settings, encode_all(items, settings)[0])
 
 
+def _spotting_examples(path: str | os.PathLike[str], settings: Settings) -> Samples:
+    """Streams of all its words, with the other words and the noise that a test of the run would have."""
+    words, other, background = spot_listing.set_apart(
+        _without_excluded(_list_own(settings, path), settings), settings
+    )
+    words = [item._replace(split="test") for item in words] + spot_listing.split_other(other, [], settings)
+    return spot_loading.load(words, spot_listing.split_background(background, settings), settings, {"test"})[
+        0
+    ]["test"]
+
+
 def _recordings(settings: Settings, path: str | os.PathLike[str] | None) -> tuple[list[Item], Settings]:
     """With their groups, and with the settings that say where their targets are."""
-    if settings.is_clips or path is None or settings.source not in OWN_SOURCES:
+    if settings.is_spotting:
+        spot_loading.check(settings)
+        items = _list(settings, path)
+    elif settings.is_clips or path is None or settings.source not in OWN_SOURCES:
         items = _list(settings, path)
         if not settings.is_clips:
             settings = finding.of_public_data(settings)
@@ -158,7 +192,7 @@ def _list_own(settings: Settings, path: str | os.PathLike[str]) -> list[Item]:
     suffixes = set(suffixes_of(settings))
     if settings.source == "digits":
         suffixes |= digits.IMAGE_SUFFIXES
-    return own_items(Path(path).expanduser(), suffixes)
+    return own_items(Path(path).expanduser(), suffixes, spot_listing.FOLDERS if settings.is_spotting else ())
 
 
 def _without_excluded(items: list[Item], settings: Settings, home: object = None) -> list[Item]:

@@ -18,7 +18,9 @@ from fewfire.data.sources.items import Item, without
 from fewfire.data.sources.own import own_items
 from fewfire.data.sources.public import LAYOUTS
 from fewfire.data.sources.survey import Odd, Outline
+from fewfire.data.spotting import listing as spotting
 
+_SPEECH_RATE = 16000  # Words need no more, and a small device has less to compute.
 _STEPS = 100  # For a recording of the median duration.
 _LONGEST_SIDE, _CHANNELS = 64, 4096
 _LEAST_WINDOW = 128  # In audio samples. A shorter one cannot tell the default bands apart.
@@ -43,6 +45,8 @@ def propose(path: str | os.PathLike[str], **given: Any) -> Settings:
     folder, may_group = Path(path).expanduser(), given.get("group") is None
     given = {name: value for name, value in given.items() if value not in ("", None)}
     source = given.pop("source", None) or _public_source(folder)
+    if given.get("target_type") == "words":
+        return _for_spotting(folder, source or "audio", given, may_group)
     if source in (None, *OWN_SOURCES) and (seen := proposal.survey(folder, given | {"source": source})):
         return _with_targets(folder, seen[0], given | {"target_type": seen[1]}, may_group)
     source = source or _own_source(folder)
@@ -57,6 +61,20 @@ def propose(path: str | os.PathLike[str], **given: Any) -> Settings:
         raise ValueError(f"exclude leaves none of the recordings in {folder}")
     found = (_for_audio if source == "audio" else _for_events)(items, given)
     return Settings.of(source, **(found | given | {"exclude": [*excluded, *found["exclude"]]}))
+
+
+def _for_spotting(folder: Path, source: str, given: dict[str, Any], may_group: bool) -> Settings:
+    settings = Settings.of(source, **given)
+    if source != "audio":
+        return settings
+    items = without(own_items(folder, audio.SUFFIXES, spotting.FOLDERS), settings.exclude)[0]
+    words = spotting.set_apart(items, settings)[0] if items else []
+    if not (keywords := [item for item in words if spotting.is_keyword(item.label, settings)]):
+        raise ValueError(f"found no recordings of keywords in {folder}; expected a folder for each word")
+    seen = _for_audio(keywords, given)
+    rate = given.get("sample_rate") or min(seen["sample_rate"], _SPEECH_RATE)
+    found = {"sample_rate": rate, "high": rate / 2, "group": people_column(keywords) if may_group else ""}
+    return Settings.of(source, **(found | given | {"exclude": [*settings.exclude, *seen["exclude"]]}))
 
 
 def _with_targets(folder: Path, source: str, given: dict[str, Any], may_group: bool) -> Settings:

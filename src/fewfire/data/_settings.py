@@ -34,6 +34,11 @@ _AUDIO_PRESETS: dict[str, dict[str, Any]] = {
     "fluent": _SPEECH,
     "audio": {**_SPEECH, "bands": 32, "normalize": True, "shift": 0.03, "gain": 3},
 }
+# Any audio is given these for a spotter, in the place of its own source's encoding and augmentation.
+_SPOTTING = {
+    **{"dt": 0.03, "window": 0.04, "bands": 32, "adapt": 1.0},
+    **{"stretch": 0.25, "jitter": 1.6, "drop": 0.1, "gain": 20, "colour": 4},
+}
 _EVENT_PRESETS: dict[str, dict[str, Any]] = {
     "digits": {"sensor": (16, 16, 2), "steps": 30},
     "nmnist": {"sensor": (34, 34, 2), "dt": 0.003, "stretch": 0.1, "jitter": 2, "drop": 0.1},
@@ -49,7 +54,8 @@ _PRESETS = _EVENT_PRESETS | _AUDIO_PRESETS | {"series": {"dt": 0.0}}
 SOURCES = tuple(_PRESETS)
 _EVENTS, _AUDIO, _BOTH = ("events",), ("audio",), ("events", "audio")
 _SERIES, _TABLES, _LEVELS = ("series",), ("events", "series"), ("audio", "series")
-_TARGET_TYPES, _PLACES = ("class", "step-classes", "numbers"), ("", "list", "columns", "file", "intervals")
+_TARGET_TYPES = ("class", "step-classes", "numbers", "words")
+_PLACES = ("", "list", "columns", "file", "intervals")
 _GAPS = ("refuse", "fill", "join")
 # These move a recording in time, and would leave the targets of its steps behind.
 MOVE_IN_TIME = ("shift", "stretch", "trim")
@@ -57,6 +63,12 @@ MOVE_IN_TIME = ("shift", "stretch", "trim")
 _BEYOND_CLIPS = (
     *("target_type", "targets", "targets_from", "pair", "between", "target_mean", "target_deviation"),
     *("window_steps", "stride", "whole", "split_in_time"),
+)
+# Only a spotter uses the first of these, and it has no use for the second, as its sound has no start or end.
+OF_SPOTTING = ("background", "other", "scenes", "snr", "test_snr")
+NOT_OF_SPOTTING = (
+    *("steps", "frames", "normalize", "trim", "pause", "center", "shift", "noise"),
+    *(name for name in _BEYOND_CLIPS if name != "target_type"),
 )
 
 
@@ -107,6 +119,11 @@ class Settings:
     trim: float = key(0.0, "cut off the ends that are this many dB below the peak", (0, 200), _AUDIO, True)
     pause: float = key(0.0, "with trim: keep one sound, which a pause this long ends", (0, 1e9), _AUDIO, True)
     center: bool = key(False, "move each clip's own mean level to the data's", only=_AUDIO, named=True)
+    adapt: float = key(
+        0.0, "take away each band's running mean over so many seconds; 0 not to", (0, 1e3), _AUDIO, True
+    )
+    """Take away each band's running mean, which has this time constant in seconds. It removes the loudness
+    and a microphone's colour without looking ahead. 0 turns it off."""
     mean: float = key(0.0, "mean level of the training data, in dB", (-1000, 1000), _AUDIO)
     deviation: float = key(0.0, "its standard deviation; 0 fits both", (0, 1000), _AUDIO)
 
@@ -136,7 +153,7 @@ class Settings:
     signal_deviation: tuple[float, ...] = key((), "their deviations; empty fits both", (), _SERIES, True)
 
     target_type: str = key(
-        "class", "class, step-classes or numbers; a task sets it", _TARGET_TYPES, named=True
+        "class", "class, step-classes, numbers or words; a task sets it", _TARGET_TYPES, named=True
     )
     targets: Names = key((), "the columns to predict; empty to find them", named=True)
     targets_from: str = key("", "list, columns, file or intervals; empty to find out", _PLACES, named=True)
@@ -149,6 +166,27 @@ class Settings:
     stride: int = key(0, "steps between training windows; 0 for no overlap", (0, MAX_STEPS), named=True)
     whole: bool = key(False, "validate and test on whole recordings, with the state carried", named=True)
     split_in_time: bool = key(False, "hold out the end of each recording, not whole recordings", named=True)
+
+    background: str = key("", "a spotter's folder of noise, relative to this file", (), _AUDIO, True)
+    """The folder of a [spotter's](spotting.md) noise, relative to the recipe. If it is empty, a folder such
+    as `_background_noise_` among the words is used."""
+    other: str = key("", "its folder of speech without keywords, relative to this file", (), _AUDIO, True)
+    """The folder of speech that a spotter must ignore, relative to the recipe. The classes that `classes`
+    leaves out are added to it."""
+    scenes: int = key(1200, "training scenes in an epoch, of about four words each", (1, 10**6), _AUDIO, True)
+    """The number of scenes, of about four words each, that a spotter trains on in an epoch."""
+    snr: tuple[float, ...] = key(
+        (0.0, 35.0),
+        "the least and most dB that words are above noise in training",
+        (-40.0, 200.0),
+        _AUDIO,
+        True,
+    )
+    """The least and the most dB by which a spotter's training words are above the noise."""
+    test_snr: float = key(
+        10.0, "the dB that words are above noise in validation and tests", (-40.0, 200.0), _AUDIO, True
+    )
+    """The dB by which each word is above the noise in a spotter's validation and test streams."""
 
     @staticmethod
     def of(source: str, **changes: Any) -> "Settings":
@@ -164,6 +202,8 @@ class Settings:
         preset = _PRESETS[source]
         if changes.get("target_type", "class") != "class":
             preset = {name: value for name, value in preset.items() if name not in MOVE_IN_TIME}
+        if changes.get("target_type") == "words" and source in _AUDIO_PRESETS:
+            preset = _SPOTTING | {name: preset[name] for name in ("sample_rate", "high") if name in preset}
         return Settings(source, **(preset | changes))
 
     def __post_init__(self) -> None:
@@ -225,6 +265,8 @@ class Settings:
             raise ValueError("split_in_time puts each recording in every split; set it to false to use group")
 
     def _check_audio(self) -> None:
+        if len(self.snr) != 2 or self.snr[0] > self.snr[1]:
+            raise ValueError(f"expected snr to be [lowest, highest] in dB, got {list(self.snr)}")
         if not self.low < self.high <= self.sample_rate / 2:
             raise ValueError(
                 f"expected low < high <= sample_rate / 2, got low = {self.low:g}, high = {self.high:g} "
@@ -267,9 +309,14 @@ class Settings:
         return not (self.is_series or is_cut or has_targets)
 
     @property
+    def is_spotting(self) -> bool:
+        """Whether clips of words are made into continuous sound."""
+        return self.target_type == "words"
+
+    @property
     def per_step(self) -> bool:
         """Whether each step has a target of its own. Numbers do, unless the list of recordings gives them."""
-        return self.target_type == "step-classes" or (
+        return self.target_type in ("step-classes", "words") or (
             self.target_type == "numbers" and self.targets_from != "list"
         )
 
@@ -315,9 +362,8 @@ class Settings:
     def to_dict(self) -> dict[str, Any]:
         """The settings that apply to this source, such that `Settings.of(**s.to_dict()) == s`."""
         fields = Settings.__dataclass_fields__
-        spared = [
-            name for name in _BEYOND_CLIPS if self.is_clips and getattr(self, name) == fields[name].default
-        ]
+        idle = NOT_OF_SPOTTING if self.is_spotting else OF_SPOTTING + _BEYOND_CLIPS * self.is_clips
+        spared = [name for name in idle if getattr(self, name) == fields[name].default]
         return {name: value for name, value in _schema.values(self, self.kind).items() if name not in spared}
 
     def describe(self) -> dict[str, str]:
@@ -359,13 +405,13 @@ def encoding_of(settings: Settings) -> dict[str, Any]:
     """The settings that decide what a sample means."""
     names = {
         "audio": "dt steps frames encoding threshold sample_rate bands low high window floor normalize "
-        "mean deviation trim pause center",
+        "mean deviation trim pause center adapt",
         "events": "dt steps frames sensor resize frames_by",
         "series": "dt encoding threshold magnitudes lags signal_mean signal_deviation",
     }[settings.kind]
     if settings.target_type != "class":
         names += " target_type target_mean target_deviation"
-    values = settings.to_dict()
+    values = _schema.values(settings, settings.kind)
     return {name: values[name] for name in names.split()}
 
 

@@ -16,7 +16,12 @@ class FrontEnd:
 
         power = abs(rfft(samples * window, size)) ** 2 @ filters
         level = 10 * log10(power + 10 ** (floor / 10))
+        level -= offset
+        offset += adapt * (level - mean)
         input = (level - mean) / deviation
+
+    Each band's `offset` starts at 0. With `adapt` above 0 it takes away whatever stays the same for long: the
+    loudness, the colour of a microphone, and steady noise.
 
     With `spike` above 0, the inputs are instead the rises and then the falls of a whole number `held` for
     each band, which starts at 0:
@@ -36,6 +41,7 @@ class FrontEnd:
     mean: float
     deviation: float
     spike: float = 0.0
+    adapt: float = 0.0
 
     @property
     def inputs(self) -> int:
@@ -51,23 +57,24 @@ class FrontEnd:
 
 
 class Analysis:
-    """A front end's state, which is the samples that the next steps will read."""
+    """A front end's state, which is chiefly the samples that the next steps will read."""
 
     def __init__(self, front_end: FrontEnd) -> None:
         self.front_end = front_end
         self._recent = np.zeros(front_end.width, np.float32)
         self._since_step = 0
+        self._offset = np.zeros(front_end.bands)
         self._held = np.zeros(front_end.bands, np.float32)
 
     def push(self, samples: np.ndarray) -> np.ndarray:
         """Takes mono samples, and gives the float32 `[steps, inputs]` of the steps that they complete."""
-        of, levels = self.front_end, self.levels(samples)
+        of, levels = self.front_end, self.adapted(self.levels(samples))
         if not of.spike:
             return (levels - of.mean) / of.deviation
         return follow((levels - of.floor) / (of.deviation * of.spike), self._held)
 
     def levels(self, samples: np.ndarray) -> np.ndarray:
-        """As `push`, but gives the `[steps, bands]` levels in dB."""
+        """The first part of `push`: the `[steps, bands]` levels in dB, before the offset."""
         of, (window, size, filters) = self.front_end, self.front_end.tables
         joined = np.concatenate([self._recent, samples], dtype=np.float32)
         frames = np.lib.stride_tricks.sliding_window_view(joined, of.width)[
@@ -80,6 +87,18 @@ class Analysis:
             spectrum = np.fft.rfft(frames[start : start + _BLOCK] * window, size)
             power[start : start + _BLOCK] = (spectrum.real**2 + spectrum.imag**2) @ filters
         return 10 * np.log10(power + np.float32(10 ** (of.floor / 10)))
+
+    def adapted(self, levels: np.ndarray) -> np.ndarray:
+        """The second part of `push`: those levels, less the offset."""
+        of = self.front_end
+        if not of.adapt or len(levels) == 0:
+            return levels
+        from scipy.signal import lfilter
+
+        offsets, (self._offset,) = lfilter(
+            [0, of.adapt], [1, of.adapt - 1], levels - of.mean, 0, [self._offset]
+        )
+        return levels - offsets.astype(np.float32)
 
 
 def follow(z: np.ndarray, held: np.ndarray) -> np.ndarray:

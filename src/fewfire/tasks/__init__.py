@@ -2,9 +2,10 @@
 
 from fewfire.tasks.classes import Classify, LabelSteps
 from fewfire.tasks.regress import Regress
+from fewfire.tasks.spot import Spot
 from fewfire.tasks.task import Figure, Score, Setup, Task
 
 # The tasks that a recipe can name.
-KINDS: dict[str, type[Task]] = {task.kind: task for task in (Classify, LabelSteps, Regress)}
+KINDS: dict[str, type[Task]] = {task.kind: task for task in (Classify, LabelSteps, Regress, Spot)}
 
-__all__ = ["Classify", "Figure", "LabelSteps", "Regress", "Score", "Setup", "Task"]
+__all__ = ["Classify", "Figure", "LabelSteps", "Regress", "Score", "Setup", "Spot", "Task"]

@@ -35,6 +35,7 @@ class Setup(NamedTuple):
     deviation: tuple[float, ...] = ()
     training: bool = False
     smoothing: float = 0.0  # The share of each label that is spread over all classes.
+    dt: float = 0.0  # Seconds in a step.
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,9 @@ class Task:
     """
 
     kind: ClassVar[str]  # Its name in a recipe; by default that of the class.
-    reads: ClassVar[str] = "class"  # The targets that it needs: "class", "step-classes" or "numbers".
+    reads: ClassVar[str] = (
+        "class"  # The targets that it needs: "class", "step-classes", "numbers" or "words".
+    )
     figures: ClassVar[tuple[Figure, ...]] = ()
     setup: ClassVar[Setup] = Setup()  # `on` sets it for a copy.
 
@@ -95,6 +98,10 @@ class Task:
         """Sums over the rows, from which `metrics` follows. They are added up by name."""
         return {}
 
+    def tally_sequence(self, outputs: Tensor, targets: Tensor) -> Tally:
+        """More sums, which need every step of one sample in order. Only evaluation adds them."""
+        return {}
+
     def metrics(self, tally: Tally) -> dict[str, float | None]:
         """The figures of a whole split or epoch; None for one that its data leaves undefined."""
         return {}
@@ -111,6 +118,10 @@ class Task:
 
     def fitted(self, targets: Tensor) -> Self:
         """This task, with any of its keys filled in from the training targets. The run stores them."""
+        return self
+
+    def tuned(self, metrics: Mapping[str, float | None]) -> Self:
+        """This task, with any of its keys filled in from the validation figures of the epoch that is kept."""
         return self
 
     @property

@@ -68,7 +68,11 @@ def learning_curves(
     if metric == "firing_rates":
         curves = {f"layer {name}": [entry[metric][name] for entry in history] for name in history[0][metric]}
     else:
-        splits = [split for split in ("train", "validation") if f"{split}_{metric}" in history[0]]
+        splits = [
+            split
+            for split in ("train", "validation")
+            if any(e.get(f"{split}_{metric}") is not None for e in history)
+        ]
         curves = {split: [entry[f"{split}_{metric}"] for entry in history] for split in splits}
     for index, (name, values) in enumerate(curves.items()):
         colour = (_BLUE, _ORANGE)[index] if len(curves) <= 2 else None

@@ -34,7 +34,8 @@ def test_built_in_recipes_survive_writing_and_build_a_model_that_gets_gradient(n
     with ff.backend("reference"):
         logits, _ = model(torch.rand(5, 2, recipe.data.inputs))
     logits[:, 0].sum().backward()
-    assert logits.shape == ((5, 2, 2) if recipe.data.per_step else (2, 2))
+    outputs = 4 if recipe.data.is_spotting else 2  # A spotter adds other words and silence.
+    assert logits.shape == ((5, 2, outputs) if recipe.data.per_step else (2, outputs))
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 

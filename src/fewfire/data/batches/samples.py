@@ -17,7 +17,7 @@ from fewfire.data._settings import Settings, check_encoding, encoding_of
 from fewfire.data._sparse import Sparse, float_type
 from fewfire.data.batches import series, state
 from fewfire.data.batches.collate import Batch, pad_sparse
-from fewfire.data.encoding import mel
+from fewfire.data.encoding import causal, mel
 from fewfire.data.encoding.store import Store, steps_of
 from fewfire.events import Events
 
@@ -191,7 +191,7 @@ def concat(parts: Sequence[Samples]) -> Samples:
 
 def _audio_batch(levels: np.ndarray, lengths: list[int], settings: Settings, labels: Tensor) -> Batch:
     """`levels` has the rows of one clip after another."""
-    steps = np.array(lengths)
+    steps, levels = np.array(lengths), causal.adapted(levels, lengths, settings)
     if settings.encoding == "spikes":
         from fewfire.data._kernels import send_on_delta
 

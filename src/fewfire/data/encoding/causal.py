@@ -1,5 +1,10 @@
 """The encoding of audio settings, as a front end that a stream can run."""
 
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
 from fewfire.data._settings import Settings
 from fewfire.sound import FrontEnd
 
@@ -11,6 +16,18 @@ def front_end(settings: Settings) -> FrontEnd:
     if not settings.is_audio:
         raise ValueError(f"expected audio, got the source {settings.source!r}")
     check_causal(settings)
+    return _causal_part(settings)
+
+
+def adapted(levels: np.ndarray, lengths: Sequence[int], settings: Settings) -> np.ndarray:
+    """With `adapt`, each clip as the start of a stream. The clips' rows follow one another."""
+    if not settings.adapt:
+        return levels
+    of = _causal_part(settings)
+    return np.concatenate([of.start().adapted(clip) for clip in np.split(levels, np.cumsum(lengths)[:-1])])
+
+
+def _causal_part(settings: Settings) -> FrontEnd:
     rate = settings.sample_rate
     return FrontEnd(
         sample_rate=rate,
@@ -23,6 +40,7 @@ def front_end(settings: Settings) -> FrontEnd:
         mean=settings.mean,
         deviation=settings.deviation,
         spike=settings.threshold if settings.encoding == "spikes" else 0.0,
+        adapt=-math.expm1(-settings.dt / settings.adapt) if settings.adapt else 0.0,
     )
 
 

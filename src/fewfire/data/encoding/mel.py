@@ -1,7 +1,6 @@
 """Turns audio into log-mel bands."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from fewfire.data._settings import MAX_STEPS, Settings
 from fewfire.data.formats.audio import check_size
+from fewfire.sound import spectrum_tables
 
 _BLOCK = 4096  # Frames transformed at a time, which bounds memory.
 _MARGIN = 0.02  # Seconds that trimming leaves at each end. More keeps a softer onset, and more silence.
@@ -97,22 +97,4 @@ def fit_levels(clips: Iterable[np.ndarray], settings: Settings) -> Settings:
 
 def analysis_of(settings: Settings) -> tuple[np.ndarray, int, np.ndarray]:
     width = round(settings.window * settings.sample_rate)
-    return _analysis(width, settings.sample_rate, settings.bands, settings.low, settings.high)
-
-
-@functools.lru_cache(maxsize=8)
-def _analysis(
-    width: int, rate: int, bands: int, low: float, high: float
-) -> tuple[np.ndarray, int, np.ndarray]:
-    """A Hann window scaled so that a full-scale sine peaks at 1, the FFT's size, and triangular filters."""
-    window = np.hanning(width + 1)[:-1]
-    size = 1 << (width - 1).bit_length()
-    edges = 700 * np.expm1(np.linspace(np.log1p(low / 700), np.log1p(high / 700), bands + 2))
-    frequencies = np.fft.rfftfreq(size, 1 / rate)
-    filters = np.stack([np.interp(frequencies, edges[b : b + 3], [0, 1, 0]) for b in range(bands)], axis=1)
-    if not filters.any(axis=0).all():
-        raise ValueError(
-            f"bands = {bands} from {low:g} to {high:g} Hz are too narrow for window = {width / rate:g} s; "
-            "lengthen the window, or use fewer bands"
-        )
-    return (2 * window / window.sum()).astype(np.float32), size, filters.astype(np.float32)
+    return spectrum_tables(width, settings.sample_rate, settings.bands, settings.low, settings.high)

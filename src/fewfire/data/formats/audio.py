@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,43 +20,57 @@ _STREAMED_SIZE = 0x7FFF_0000  # A recorder that cannot go back to its header wri
 _LEAST_SHARE, _PADDING_SECONDS = 0.98, 0.15
 MAX_SAMPLES = 2**29  # Of all channels together: 90 minutes of stereo at 48 kHz.
 
+Block = tuple[np.ndarray, int]  # Samples and their rate.
+
 
 def read_audio(path: Path) -> tuple[np.ndarray, int]:
     """Mono float32 samples, where 1 is full scale, and their rate."""
+    blocks, rates = zip(*read_blocks(path, check_size), strict=True)
+    return np.concatenate(blocks), rates[0]
+
+
+def read_blocks(path: Path, check: Callable[[int], None] = lambda samples: None) -> Iterator[Block]:
+    """The same in pieces, for a file of any length. `check` is told how many samples it holds at least."""
     import soundfile
 
     with open(path, "rb") as file:
         head = file.read(4096)
     if not head:
         raise ValueError("is empty")
+    needs_ffmpeg = head[4:8] == b"ftyp" or head.startswith(_FFMPEG_MAGIC) or path.suffix.lower() == ".aac"
+    samples = 0
     try:
-        if head[4:8] == b"ftyp" or head.startswith(_FFMPEG_MAGIC) or path.suffix.lower() == ".aac":
-            channels, rate = _read_with_ffmpeg(path)
-        else:
-            with soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path) as sound:
-                channels, rate = _read_all(sound), sound.samplerate
-                _check_complete(sound, len(channels), head)
+        for channels, rate in _read_with_ffmpeg(path) if needs_ffmpeg else _read_natively(path, head, check):
+            check(samples := samples + channels.size)
+            check_rate(rate)
+            if not (np.abs(channels) <= 2**32).all():
+                raise ValueError("holds audio samples that are not finite, or far beyond full scale")
+            yield channels.mean(axis=1), rate
     except soundfile.LibsndfileError as error:
         raise ValueError(f"is truncated, damaged or not audio: {error.error_string}") from None
     except TypeError:  # soundfile asks for the rate of a .raw file.
         raise ValueError("has no header that describes its audio; convert it to WAV") from None
-    if len(channels) == 0:
+    if samples == 0:
         raise ValueError("holds no audio")
+
+
+def _read_natively(path: Path, head: bytes, check: Callable[[int], None]) -> Iterator[Block]:
+    import soundfile
+
+    with soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path) as sound:
+        if sound.frames < _UNKNOWN_LENGTH:
+            check(sound.frames * sound.channels)
+        frames, is_full = 0, True
+        while is_full:
+            block = sound.read(_BLOCK, dtype="float32", always_2d=True)
+            frames, is_full = frames + len(block), len(block) == _BLOCK
+            yield block, sound.samplerate
+        _check_complete(sound, frames, head)
+
+
+def check_rate(rate: int) -> None:
     if not 100 <= rate <= 3_072_000:
         raise ValueError(f"has a sample rate of {rate} Hz, which is not that of audio")
-    if not (np.abs(channels) <= 2**32).all():
-        raise ValueError("holds audio samples that are not finite, or far beyond full scale")
-    return channels.mean(axis=1), rate
-
-
-def _read_all(sound: Any) -> np.ndarray:
-    if sound.frames < _UNKNOWN_LENGTH:
-        check_size(sound.frames * sound.channels)
-    blocks: list[np.ndarray] = []
-    while not blocks or len(blocks[-1]) == _BLOCK:
-        blocks.append(sound.read(_BLOCK, dtype="float32", always_2d=True))
-        check_size(len(blocks) * blocks[0].size)
-    return np.concatenate(blocks)
 
 
 def check_size(samples: int) -> None:
@@ -79,12 +94,12 @@ def _check_complete(sound: Any, frames: int, head: bytes) -> None:
         raise ValueError(f"is truncated: it ends after {frames / sound.samplerate:.3g} s")
 
 
-def _read_with_ffmpeg(path: Path) -> tuple[np.ndarray, int]:
+def _read_with_ffmpeg(path: Path) -> Iterator[Block]:
     try:
         import av
     except ImportError:
         raise ImportError(f"{path} needs a decoder: pip install 'fewfire[audio]'") from None
-    blocks, count = [np.empty(0, np.float32)], 0
+    count = 0
     try:
         # Without protocols, a playlist in disguise cannot make FFmpeg open anything else.
         with (
@@ -97,8 +112,8 @@ def _read_with_ffmpeg(path: Path) -> tuple[np.ndarray, int]:
             convert, rate = av.AudioResampler("flt", rate=stream.rate or None), stream.rate
             for frame in itertools.chain(container.decode(stream), [None]):
                 for part in convert.resample(frame):
-                    blocks.append(part.to_ndarray().reshape(part.samples, -1).mean(axis=1))
-                    check_size(count := count + part.samples)
+                    count += part.samples
+                    yield part.to_ndarray().reshape(part.samples, -1).mean(axis=1, keepdims=True), rate
             # The duration of a bare stream is only an estimate, and a film's is that of its longest stream.
             exact = container.format.name not in ("aac", "amr") and len(container.streams) == 1
             least = _LEAST_SHARE * (container.duration or 0) / av.time_base - _PADDING_SECONDS
@@ -106,4 +121,3 @@ def _read_with_ffmpeg(path: Path) -> tuple[np.ndarray, int]:
                 raise ValueError(f"is truncated: it ends after {count / rate:.3g} s")
     except av.FFmpegError as error:
         raise ValueError(f"is truncated, damaged or not audio: {error.strerror}") from None
-    return np.concatenate(blocks)[:, None], rate

@@ -27,10 +27,11 @@ _TABLES_TRIED = 20  # A class may be thousands of CSVs of events, too many to re
 _ALL_SUFFIXES = frozenset({*audio.SUFFIXES, *event_files.SUFFIXES, *digits.IMAGE_SUFFIXES})
 
 
-def own_items(path: Path, suffixes: Collection[str]) -> list[Item]:
+def own_items(path: Path, suffixes: Collection[str], apart: Collection[str] = ()) -> list[Item]:
+    """The caller reads the folders that are named in `apart`, so they get no warning."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
-    items = _from_tables([path]) if path.is_file() else _from_folder(path, suffixes)
+    items = _from_tables([path]) if path.is_file() else _from_folder(path, suffixes, apart)
     if not items and path.is_file():
         raise ValueError(f"{path}: lists no recordings under its header")
     if not items:
@@ -45,7 +46,7 @@ def own_items(path: Path, suffixes: Collection[str]) -> list[Item]:
     return items
 
 
-def _from_folder(root: Path, suffixes: Collection[str]) -> list[Item]:
+def _from_folder(root: Path, suffixes: Collection[str], apart: Collection[str]) -> list[Item]:
     for _ in range(MOST_WRAPPERS):
         below = folders(root)
         if tables := [path for path in files(root, (".csv", ".tsv")) if _is_listing(path)]:
@@ -77,6 +78,7 @@ def _from_folder(root: Path, suffixes: Collection[str]) -> list[Item]:
                     items.append(Item(name, text_of(folder.name), split, path))
                     used.add(path)
     ignored = [path for path in walk(root) if path not in used and not _is_note(path)]
+    ignored = [path for path in ignored if path.relative_to(root).parts[0].lower() not in apart]
     if items and ignored:
         warnings.warn(
             f"ignored {len(ignored):,} files that are no recordings of a class, such as {ignored[0]}",

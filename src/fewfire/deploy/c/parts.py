@@ -47,6 +47,7 @@ def _audio(settings: data.Settings) -> Part:
     }
     sizes = {"recent": front.width, "spectrum": size, "features": front.inputs}
     sizes |= {"held": front.bands} if front.spike else {}
+    sizes |= {"offset": front.bands} if front.adapt else {}
     members = [Member("float", *each) for each in sizes.items()]
     members += Member("long", "oldest"), Member("long", "since_step")
     return Part("audio", front, tuple(members), tuple(Table(*each) for each in tables.items()))

@@ -94,8 +94,8 @@ def fit(
         if not leads:
             return None
         model.load_state_dict(progress.best)
-        save_model(folder, recipe, progress.best)
-        run = Run(folder, recipe, model.eval())
+        save_model(folder, progress.best_recipe, progress.best)
+        run = Run(folder, progress.best_recipe, model.eval())
         results.write(run, splits, progress.history, progress.best_epoch)
         return run
 
@@ -144,7 +144,11 @@ def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
     if len(splits.validation) == 0:
         idle = ", and train.patience cannot stop it" * bool(recipe.train.patience)
         warnings.warn(f"there is no validation data, so the run keeps its last epoch{idle}", stacklevel=4)
-    elif recipe.data.group and not recipe.data.validation_groups and len(set(splits.validation.groups)) == 1:
+    elif (
+        recipe.data.group
+        and not recipe.data.validation_groups
+        and len(set(splits.validation.groups) - {""}) == 1
+    ):
         warnings.warn(
             f"validation is the one group {splits.validation.groups[0]!r}, and others may do much worse or "
             "better; data.validation or data.validation_groups can add more",
@@ -154,7 +158,7 @@ def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
 
 
 def _check_trainable(recipe: Recipe, splits: Splits, where: str) -> None:
-    if recipe.task.reads != "numbers" and (len(splits.classes) < 2 or len(splits.train) == 0):
+    if recipe.task.reads not in ("numbers", "words") and (len(splits.classes) < 2 or len(splits.train) == 0):
         raise ValueError(
             f"expected training samples of two classes or more in {where}, "
             f"got {len(splits.train)} of {list(splits.classes)}"

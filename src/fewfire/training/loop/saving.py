@@ -51,4 +51,4 @@ class Saver:
     def _save(self, progress: Progress, improved: bool) -> None:
         progress.save(self._folder)
         if improved:
-            save_model(self._folder, progress.recipe, progress.best)
+            save_model(self._folder, progress.best_recipe, progress.best)

@@ -27,6 +27,7 @@ VERSION = 1
 _FOLDER = Path(__file__).parent
 RECIPES = tuple(sorted(file.stem for file in _FOLDER.glob("*.toml")))
 
+_PATHS = ("path", "start_from", "background", "other")
 # In the order in which a key without its section is looked up.
 _KEYS = {
     "train": tuple(TrainSettings.__dataclass_fields__),
@@ -60,12 +61,13 @@ class Recipe:
             recipe = Recipe.from_dict(toml.read(file), task)
         except ValueError as error:
             raise ValueError(f"{source}: {error}") from None
-        path, origin = (
+        path, origin, background, other = (
             name and os.path.abspath(file.parent / os.path.expanduser(name))
-            for name in (recipe.path, recipe.train.start_from)
+            for name in (recipe.path, recipe.train.start_from, recipe.data.background, recipe.data.other)
         )
+        data = dataclasses.replace(recipe.data, background=background, other=other)
         return dataclasses.replace(
-            recipe, path=path, train=dataclasses.replace(recipe.train, start_from=origin)
+            recipe, data=data, path=path, train=dataclasses.replace(recipe.train, start_from=origin)
         )
 
     @staticmethod
@@ -114,7 +116,7 @@ class Recipe:
             section, key = name.split(".", 1)
             if section == "model":
                 continue
-            if key in ("path", "start_from") and isinstance(value, str | os.PathLike) and value:
+            if key in _PATHS and isinstance(value, str | os.PathLike) and value:
                 value = os.path.abspath(os.path.expanduser(value))
             values.setdefault(section, {})[key] = value
         return Recipe.from_dict(values, self.task)

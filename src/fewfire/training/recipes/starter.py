@@ -17,6 +17,7 @@ from fewfire.training.recipes.settings import TrainSettings
 _BATCH_SIZE, _UPDATES, _EPOCHS = 16, 2000, (20, 200)
 # Overlapping windows are many, and each epoch already sees every step several times.
 _MANY_WINDOWS, _WINDOW_BATCH_SIZE, _LEAST_WINDOW_EPOCHS = 1000, 32, 5
+_SCENES_A_WORD, _LEAST_SCENES = 120, 400
 _UNBALANCED = 3  # Classes are weighted where the largest has this many times the samples of the smallest.
 
 
@@ -36,9 +37,15 @@ def propose_recipe(path: PathLike, changes: Mapping[str, Any] | None = None) -> 
     named = with_full_keys(changes)
     given = {key.removeprefix("data."): named.pop(key) for key in list(named) if key.startswith("data.")}
     given.pop("path", None)
+    for key in given.keys() & {"background", "other"}:
+        given[key] = os.fspath(given[key]) if isinstance(given[key], os.PathLike) else given[key]
     if "task.kind" in named:
         given["target_type"] = task_settings.from_values({"kind": named["task.kind"]}).reads
     settings, where = data.propose(path, **given), {"data.path": os.fspath(path)}
+    if settings.is_spotting:
+        return _spotter(settings, path).replace(
+            where | {f"data.{k}": given[k] for k in given.keys() & {"background", "other", "scenes"}} | named
+        )
     if settings.source in RECIPES:
         given.pop("target_type", None)
         return Recipe.read(settings.source).replace(
@@ -53,6 +60,16 @@ def propose_recipe(path: PathLike, changes: Mapping[str, Any] | None = None) -> 
     epochs = min(max(_UPDATES // batches, _EPOCHS[0]), _EPOCHS[1])
     sized = {"train.batch_size": _BATCH_SIZE, "train.epochs": epochs, "train.keep": "loss"}
     return dataclasses.replace(like, data=settings).replace(where | sized | named)
+
+
+def _spotter(settings: data.Settings, path: PathLike) -> Recipe:
+    """The recipe keywords, with fewer scenes for fewer words."""
+    like = Recipe.read("keywords")
+    if settings.source == like.data.source and not settings.classes:
+        settings = dataclasses.replace(settings, classes=like.data.classes)
+    classes = data.load(settings, path, only=("train",)).classes
+    scenes = min(max(_SCENES_A_WORD * len(classes), _LEAST_SCENES), settings.scenes)
+    return dataclasses.replace(like, data=settings).replace({"classes": classes, "scenes": scenes})
 
 
 def _for_task(settings: data.Settings, path: PathLike) -> Recipe:

@@ -117,4 +117,6 @@ def carried_over(old: Task, new: Task) -> dict[str, Any]:
 
 def setup_of(data: Settings) -> tasks.Setup:
     names = data.targets if data.target_type == "numbers" else data.classes
-    return tasks.Setup(names, data.per_step, data.target_mean, data.target_deviation)
+    # A step of audio is a whole number of samples, and over hours the difference would show.
+    dt = round(data.dt * data.sample_rate) / data.sample_rate if data.is_audio else data.dt
+    return tasks.Setup(names, data.per_step, data.target_mean, data.target_deviation, dt=dt)

@@ -14,7 +14,7 @@ from fewfire.training import plots
 from fewfire.training.recipes.models import label
 from fewfire.training.recipes.recipe import Recipe
 from fewfire.training.recipes.wiring import outline
-from fewfire.training.report import layer_plots, predictions
+from fewfire.training.report import layer_plots, predictions, spotting
 from fewfire.training.report.drawing import PLOT, fill, image
 from fewfire.training.runs.run import Run
 
@@ -53,6 +53,7 @@ def render(run: Run, metrics: Mapping[str, Any], example: Batch, shown: Samples)
             getattr(each, "title", each): image(PLOT, plots.learning_curves, history, each) for each in curves
         },
         confusion=confusion and image((side, side), plots.confusion_matrix, confusion, run.classes),
+        spotting=spotting.drawn(metrics),
         predictions=predictions.drawn(run, shown),
         bars={plot.__name__: image((5, 1.2 + _INCHES_A_LAYER * len(layers)), plot, layers) for plot in bars},
         rasters={name: image(PLOT, plots.raster, x) for name, x in traffic.items()},

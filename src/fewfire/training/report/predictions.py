@@ -13,7 +13,7 @@ from fewfire.training.runs.run import Run
 
 _MOST_COLUMNS, _MOST_TIMELINES = 6, 3  # More would lengthen the page, and the time to draw it.
 # More steps than these merge into a blur at the page's width. Labels change far less often than numbers.
-_STEPS_OF_NUMBERS, _STEPS_OF_LABELS = 400, 20_000
+_STEPS_OF_NUMBERS, _STEPS_OF_WORDS, _STEPS_OF_LABELS = 400, 1000, 20_000
 
 
 def drawn(run: Run, samples: Samples) -> dict[str, str]:
@@ -33,10 +33,11 @@ def drawn(run: Run, samples: Samples) -> dict[str, str]:
 
 
 def _timelines(run: Run, samples: Samples) -> dict[str, str]:
-    images = {}
+    images, names = {}, run.task.setup.names
+    steps = _STEPS_OF_WORDS if run.task.reads == "words" else _STEPS_OF_LABELS
     for index in range(0, len(samples), -(-len(samples) // _MOST_TIMELINES)):
-        predicted, target = _start_of(run, samples, index, _STEPS_OF_LABELS)
-        images[samples.names[index]] = image(WIDE, plots.timeline, predicted.argmax(1), target, run.classes)
+        predicted, target = _start_of(run, samples, index, steps)
+        images[samples.names[index]] = image(WIDE, plots.timeline, predicted.argmax(1), target, names)
     return images
 
 

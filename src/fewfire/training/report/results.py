@@ -96,6 +96,8 @@ def epoch_line(entry: Mapping[str, Any], recipe: Recipe) -> str:
     figures = page.followed(recipe, entry)
     for split in ("train", "validation") if "validation_loss" in entry else ("train",):
         values = {figure.title: figure.show(entry[f"{split}_{figure.name}"]) for figure in figures}
+        if split == "train" and all(entry[f"train_{figure.name}"] is None for figure in figures):
+            continue
         if len(values) == 1:
             parts.append(f"{split} {values[figures[0].title]:>6}")
         elif values:

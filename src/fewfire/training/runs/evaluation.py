@@ -166,12 +166,22 @@ def evaluate(model: nn.Sequential, recipe: Recipe, samples: Samples) -> Evaluati
     )
 
 
+def _score_sequences(model: nn.Sequential, task: Task, batch: Batch) -> Score:
+    """For a task that follows each sample through time, and so needs all of its outputs at once."""
+    given, targets = torch.cat([y.cpu() for _, y in in_spans(model, batch)]), batch.labels.cpu()
+    lengths = enumerate(batch.lengths.tolist())
+    tallies = (task.tally_sequence(given[:steps, b], targets[:steps, b]) for b, steps in lengths)
+    return sum((Score(tally=tally) for tally in tallies), task.score(given, targets))
+
+
 @torch.no_grad()
 def _score_steps(model: nn.Sequential, recipe: Recipe, task: Task, samples: Samples) -> Score:
     network, total = within_memory(model, recipe).eval(), Score()
     with running(recipe):
         for batch in (to_device(each, recipe) for each in in_batches(samples, recipe)):
-            if recipe.train.memory:
+            if type(task).tally_sequence is not Task.tally_sequence:
+                total += _score_sequences(model, task, batch)
+            elif recipe.train.memory:
                 total += score_within_memory(network, task, batch)[0]
             else:
                 for span, y in in_spans(network, batch):

@@ -24,6 +24,7 @@ from fewfire.training.runs.storage import Tensors
 # Settings that a resumed run may change, since the updates made so far do not depend on them.
 _MAY_CHANGE = {"data.path", "train.epochs", "train.device", "train.backend", "train.memory"}
 _MAY_CHANGE |= {"parallel.workers", "parallel.timeout", "train.patience", "train.tensorboard"}
+_MAY_CHANGE |= {"data.background", "data.other"}  # They may move, as the data may.
 # Settings that the run learnt from its data, where the recipe that it began with left them empty.
 _FITTED = {f"data.{name}" for name in FITTED} | {"task.class_weights"}
 
@@ -93,6 +94,13 @@ class Progress:
             return False
         self.best_epoch, self.best = len(self.history), self.weights
         return True
+
+    @property
+    def best_recipe(self) -> Recipe:
+        """The one to save with the best weights: its task is tuned on that epoch's validation figures."""
+        entry = self.history[self.best_epoch - 1]
+        figures = {k.removeprefix("validation_"): v for k, v in entry.items() if k.startswith("validation_")}
+        return dataclasses.replace(self.recipe, task=self.recipe.task.tuned(figures))
 
     def _merit(self, entry: Mapping[str, Any]) -> tuple[float, float]:
         """The figure that `train.keep` names, with the loss to break a tie."""

@@ -5,19 +5,20 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fewfire import data, nn
+from fewfire import data, deploy, nn
 from fewfire.data import Samples
-from fewfire.tasks import Task
+from fewfire.sound import Report
+from fewfire.tasks import Spot, Task
 from fewfire.training.recipes.models import build_model, device_of
 from fewfire.training.recipes.recipe import PathLike, Recipe, saved_recipe
-from fewfire.training.runs import code, folders, storage
+from fewfire.training.runs import code, folders, listening, storage
 from fewfire.training.runs.evaluation import Evaluation, evaluate
 from fewfire.training.runs.memory import Memory
 from fewfire.training.runs.prediction import Prediction, predict
@@ -149,6 +150,35 @@ class Run:
             return predict(self.model, self.recipe, file)
         except MemoryError as error:
             raise MemoryError(f"out of memory on {file}; cut it up") from error
+
+    def listen(
+        self, source: PathLike, *, rate: int | None = None, threshold: float | None = None
+    ) -> Iterator[Report]:
+        """Gives each of a spotter's reports as soon as it is heard, in constant memory.
+
+        Args:
+            source: An audio file of any length and rate, or a pipe of 16-bit samples, such as "-".
+            rate: That of samples which come without a header, in Hz. By default it is the run's.
+            threshold: The score that gives a report, in the place of the run's.
+
+        Returns:
+            Named tuples of the `time` in seconds, the class's `name` and its `score`.
+
+        Example:
+            >>> run = ff.training.load_run("runs/keywords")
+            >>> heard = [(time, name) for time, name, score in run.listen("kitchen.flac")]
+        """
+        task, own_rate = self.task, self.recipe.data.sample_rate
+        if not isinstance(task, Spot):
+            raise ValueError(
+                f"{self.folder} was trained to {task.kind}, and only a spotter can listen; train the recipe "
+                "keywords, or the one that `fewfire recipe DATA --set task.kind=spot` writes"
+            )
+        if threshold is not None and not 0 < threshold <= 1:
+            raise ValueError(f"expected a threshold above 0 and at most 1, got {threshold}")
+        detector = task.replace(threshold=threshold or task.threshold).detector
+        blocks = data.read_live(os.fspath(source), own_rate if rate is None else rate)
+        return listening.reports(deploy.Stream(self), detector, blocks, own_rate)
 
 
 def load_run(
