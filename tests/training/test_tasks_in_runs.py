@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,6 +52,12 @@ def test_a_regression_reports_what_its_predictions_show(regressed, tables, fewfi
         r"test R2 0\.\d+, NMSE -[\d.]+ dB on 1 sequence", fewfire("eval", regressed.folder, *SLOW)
     )
     assert Recipe.read(regressed.folder / "recipe.toml") == regressed.recipe
+
+
+def test_a_regression_of_version_1_predicts_as_it_did(tables):
+    saved = Path(__file__).parent / "runs" / "version1-series"
+    (predicted,) = load_run(saved, backend="reference").predict(tables / "s0.csv")
+    assert_close(predicted[:, 0].numpy(), np.loadtxt(saved / "predicted.txt"), rtol=0, atol=1e-4)
 
 
 def test_a_long_recording_is_evaluated_in_spans_with_its_state_carried(regressed, monkeypatch):

@@ -85,3 +85,25 @@ def test_windows_that_overlap_too_much_are_refused_before_they_are_made(tmp_path
     np.savez(tmp_path / "long.npz", x=noise(100_000), target=noise(100_000, 1))
     with pytest.raises(ValueError, match=r"overlap by [\d,]+ steps in all.*raise stride"):
         load(Settings.of("series", target_type="numbers", window_steps=20_000, stride=1), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("load,target\n0.5,1\n#DIV/0!,2\n0.7,3.5\n", "line 3: expected a number for 'load'"),
+        ("load,target\n0.5,(1.5)\n0.6,(2)\n0.7,3.5\n", "line 2: expected a number for 'target'"),
+        ("load,target\n", "has no rows under its header"),
+        ("load,label\n0.5,\n0.6,\n0.7,\n", "found no label for 'label' in"),
+        ("path,age\nlog.csv,3.5\nTotal,3.5\n", "line 3"),
+    ],
+)
+def test_a_proposal_names_the_fault_of_a_table(text, message, tmp_path):
+    (tmp_path / "log.csv").write_text(text)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        load(propose(tmp_path / "log.csv"), tmp_path / "log.csv")
+
+
+def test_labels_that_differ_by_a_slip_get_a_warning(tmp_path):
+    write(tmp_path / "log.csv", load=noise(40), label=["walk", "sit", "Walk", "sit"] * 10)
+    with pytest.warns(UserWarning, match="count as two classes"):
+        load(propose(tmp_path), tmp_path)

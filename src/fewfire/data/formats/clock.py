@@ -86,7 +86,7 @@ def _moment(table: Columns, column: int, row: int) -> float:
     if parts := _TIME_OF_DAY.fullmatch(text):
         return 3600 * int(parts[1]) + 60 * int(parts[2]) + float(parts[3].replace(",", "."))
     try:
-        moment = datetime.datetime.fromisoformat(text)
+        moment = datetime.datetime.fromisoformat(text.replace("/", "-"))
     except ValueError:
         raise ValueError(
             f"{table.place(row)}: expected a number or a time like 2025-03-31 14:05:00.25 for "

@@ -14,6 +14,7 @@ from fewfire.data.series import cutting
 from fewfire.data.series.cutting import Piece
 from fewfire.data.series.reading import Recordings
 from fewfire.data.series.scaling import fit_columns, standardised
+from fewfire.data.sources.own import warn_of_slips
 
 _MOST_CLASSES = 2000
 _MOST_REPEATED = 2**28  # Steps. Each window is stored by itself, so an overlap is stored again.
@@ -55,7 +56,13 @@ def fitted(found: Recordings, pieces: list[Piece]) -> Settings:
             return settings
         mean, deviation = fit_columns([_targets_in(found, piece) for piece in trained], settings.targets)
         return dataclasses.replace(settings, target_mean=mean, target_deviation=deviation)
+    first = found.items[0]
     classes = tuple(map(text_of, settings.classes)) or tuple(sorted(filter(None, found.labels), key=natural))
+    if not classes:
+        column = f" for {settings.targets[0]!r}" if settings.targets else ""
+        raise ValueError(f"found no label{column} in {first.second or first.path}, nor in any other file")
+    if not settings.classes and (first.listed or settings.targets_from != "list"):
+        warn_of_slips(classes, "the labels")
     if len(classes) > _MOST_CLASSES:
         raise ValueError(
             f'found {len(classes):,} different labels; if they are numbers, set task.kind = "regress"'

@@ -23,6 +23,7 @@ from fewfire.data.sources.groups import is_person
 from fewfire.data.sources.items import Item, without
 
 NO_CLOCK = "none"
+_ROWS_ASKED = 200  # Of a list, to tell a column of numbers with a few holes from one of text.
 _NUMBER_NAMES = ("target", "targets", "output", "label")
 _CLASS_NAMES = (*LABEL_NAMES.split(), "labels", "activityid", "classid", "target")
 TARGET_NAMES = frozenset({*_NUMBER_NAMES, *_CLASS_NAMES}) - {"event"}
@@ -40,7 +41,7 @@ def find(path: Path, settings: Settings) -> tuple[list[Item], Settings]:
     )
     if where in ("file", "intervals"):
         listing.check_paired(kept, pair)
-    targets = _targets(kept[0], table, settings)
+    targets = _targets(kept, table, settings)
     if settings.target_type != "numbers" and len(targets) > 1:
         raise ValueError(f"expected one column of classes in targets, got {list(targets)}")
     settings = dataclasses.replace(settings, targets=targets)
@@ -102,8 +103,8 @@ def _place(items: list[Item], table: Columns | None, settings: Settings) -> str:
     return "columns" if own_column and not is_given else "list"
 
 
-def _targets(first: Item, table: Columns | None, settings: Settings) -> tuple[str, ...]:
-    given, wants_numbers = settings.targets, settings.target_type == "numbers"
+def _targets(items: list[Item], table: Columns | None, settings: Settings) -> tuple[str, ...]:
+    first, given, wants_numbers = items[0], settings.targets, settings.target_type == "numbers"
     if settings.targets_from == "intervals":
         if wants_numbers:
             raise ValueError(
@@ -114,8 +115,11 @@ def _targets(first: Item, table: Columns | None, settings: Settings) -> tuple[st
         assert first.second is not None
         with naming(first.second):
             second = read_series(first.second)
-            rest = [name for k, name in enumerate(second.names) if k not in clocks_and_counters(second)[:2]]
-            usual = () if wants_numbers else _named(second, _CLASS_NAMES)
+            clocks, usual = clocks_and_counters(second)[:2], _named(second, _CLASS_NAMES)
+            rest = [name for k, name in enumerate(second.names) if k not in clocks]
+            if wants_numbers:  # Text is a remark, unless it is the labels and so the task is another.
+                numeric = [name for name in rest if name in usual or second.is_numeric(second.index(name))]
+                rest, usual = numeric or rest, ()
             return second.expanded(given) or usual or tuple(rest or second.names[-1:])
     if settings.targets_from == "columns":
         if table is None:
@@ -125,7 +129,7 @@ def _targets(first: Item, table: Columns | None, settings: Settings) -> tuple[st
         with naming(first.path):
             found = table.expanded(given) or _named(table, _NUMBER_NAMES if wants_numbers else _CLASS_NAMES)
     else:
-        found = given or (listed_numbers(first, settings) if wants_numbers else ())
+        found = given or (listed_numbers(items, settings) if wants_numbers else ())
         if found and not first.listed:
             raise ValueError(
                 f"found no targets {list(found)} for {first.path}: expected a list of recordings with those "
@@ -140,9 +144,12 @@ def _targets(first: Item, table: Columns | None, settings: Settings) -> tuple[st
     return found
 
 
-def listed_numbers(first: Item, settings: Settings) -> tuple[str, ...]:
+def listed_numbers(items: list[Item], settings: Settings) -> tuple[str, ...]:
     """The list's column of targets by its usual name, or else its one column of numbers."""
-    numeric = [name for name, cell in first.columns.items() if is_number(cell)]
+    asked = [item.columns for item in items[:_ROWS_ASKED]]
+    numeric = [
+        name for name in asked[0] if 2 * sum(is_number(row.get(name, "")) for row in asked) >= len(asked)
+    ]
     usual = [name for name in numeric if key_of(name) in _NUMBER_NAMES]
     rest = [
         name for name in numeric if not is_person(name) and key_of(name) not in ("id", key_of(settings.group))

@@ -13,6 +13,7 @@ from fewfire.data._settings import Settings
 from fewfire.data.formats import audio, event_files, series_files
 from fewfire.data.formats.intervals import intervals_in, names_intervals
 from fewfire.data.formats.tables import Table, find_table, key_of, read_text
+from fewfire.data.formats.units import without_units
 from fewfire.data.sources import own
 from fewfire.data.sources.items import Item
 
@@ -59,6 +60,17 @@ def list_recordings(
     return items if lists else _with_named_splits(items), pair
 
 
+def lacks_classes(path: Path) -> bool:
+    """Whether it is a text that does not set out to list files with their classes."""
+    if not path.is_file() or path.suffix.lower() not in event_files.TEXT_SUFFIXES:
+        return False
+    with naming(path):
+        text = read_text(path)
+        if table := find_table(text, lambda cells: own.column_of(cells, own.PATH) is not None):
+            return own.column_of(table.header, own.LABEL) is None
+        return find_table(text, lambda cells: any(map(own.names_file, cells))) is None
+
+
 def _tables_in(folder: Path) -> list[Path]:
     for _ in range(own.MOST_WRAPPERS):
         if (tables := files(folder, (".csv", ".tsv"))) or len(below := folders(folder)) != 1:
@@ -76,6 +88,7 @@ def _list_in(path: Path) -> Table | None:
         table = find_table(
             read_text(path), lambda cells: own.column_of(cells, f"{own.PATH} input") is not None
         )
+        table = table and without_units(table)[0]
         _, cells = next(table.rows(), (0, [])) if table else (0, [])
     return table if any(map(own.names_file, cells)) else None
 

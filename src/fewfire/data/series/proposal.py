@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,9 +45,13 @@ def survey(path: Path, given: dict[str, Any]) -> tuple[str, str] | None:
     try:
         items, _ = listing.list_recordings(path, asked, suffixes)
     except (ValueError, OSError):
-        if given.keys() & {"pair", "targets", "target_type"} or given.get("source") == "series":
+        is_told = bool(given.keys() & {"pair", "targets", "target_type"}) or given.get("source") == "series"
+        if is_told or listing.lacks_classes(path):
             raise
         return None  # The reader of classes has its own way to say what is wrong.
+    if items[0].path == path and listing.lacks_classes(path) and not given.get("source"):
+        with naming(path):  # One table can only be meant as a series, so what is wrong with it is said now.
+            series_files.read_series(path, given.get("columns", ()))
     is_paired = any(item.second or item.intervals for item in items)
     has_classes = bool(items[0].label) if items[0].listed else "/" in items[0].name and not is_paired
     columns, is_told = tuple(given.get("columns", ())), bool(given.get("targets") or given.get("pair"))
@@ -71,7 +76,7 @@ def _are_clips(items: list[Item], source: str) -> bool:
     if items[0].label:
         labels = {item.label for item in items}
         return not all(map(is_number, labels)) or all(label.lstrip("-").isdigit() for label in labels)
-    return not finding.listed_numbers(items[0], Settings())
+    return not finding.listed_numbers(items, Settings())
 
 
 def _refuse_stacks(path: Path) -> None:
@@ -132,7 +137,11 @@ def _is_series(path: Path, columns: tuple[str, ...], has_classes: bool, targets:
 
 
 def _has_fractions(table: Columns, column: int) -> bool:
-    return bool((table.rows(slice(_ROWS_ASKED)).numbers(column) % 1 > 0).any())
+    """A cell that is no number is left for the reading to name."""
+    cells = table.values[column][:_ROWS_ASKED]
+    if cells.dtype == object:
+        return any(is_number(cell) and re.search("[.,][0-9]*[1-9]", cell) for cell in cells)
+    return bool((cells[np.isfinite(cells)] % 1).any())
 
 
 def _listed(items: list[Item], names: tuple[str, ...]) -> Columns:
@@ -141,7 +150,7 @@ def _listed(items: list[Item], names: tuple[str, ...]) -> Columns:
 
 
 def _are_classes(table: Columns) -> bool:
-    if len(table.names) > 1:
+    if len(table.names) > 1 or _has_fractions(table, 0):
         return False
     labels = set(table.texts(0)) - {""}
     is_code = all(label.removeprefix("-").isdigit() for label in labels)

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from fewfire.data._files import Finder, files, folders, naming, text_of, walk
@@ -38,12 +38,17 @@ def own_items(path: Path, suffixes: Collection[str], apart: Collection[str] = ()
         raise ValueError(
             f"found no recordings in {path}; expected files ending in {' '.join(sorted(suffixes))}"
         )
+    warn_of_slips((item.label for item in items), path)
+    return items
+
+
+def warn_of_slips(labels: Iterable[str], where: object) -> None:
+    """Of labels that differ only as a slip in typing would make them."""
     spellings: dict[str, str] = {}
-    for label in dict.fromkeys(item.label for item in items):
+    for label in dict.fromkeys(labels):
         folded = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
         if (first := spellings.setdefault(folded, label)) != label:
-            warnings.warn(f"{path}: {first!r} and {label!r} count as two classes", stacklevel=2)
-    return items
+            warnings.warn(f"{where}: {first!r} and {label!r} count as two classes", stacklevel=3)
 
 
 def _from_folder(root: Path, suffixes: Collection[str], apart: Collection[str]) -> list[Item]:
