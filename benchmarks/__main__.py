@@ -26,6 +26,7 @@ BENCHMARKS = {
     "pipeline-accuracy": ("distributed.pipeline_accuracy", "what a pipeline's delay costs"),
     "sharding": ("distributed.sharding", "bytes sent and weak scaling"),
     "stream": ("deploy.stream", "one step of a stream beside the layers and torch"),
+    "cortex-m4": ("deploy.cortex_m4", "an exported spotter in an emulated microcontroller"),
     "hardware": ("hardware", "the accelerator's cycles and size"),
     "fallback": ("fallback", "the torch backend beside a plain loop"),
     "gpu": ("gpu.run", "checks and times the triton backend"),

@@ -76,5 +76,5 @@ def _to_c(run: "Run", arguments: argparse.Namespace) -> None:
         before, after = checked.trained.metrics.get(figure.name), checked.exported.metrics.get(figure.name)
         if not figure.headline or "%" not in figure.format or before is None or after is None:
             continue
-        if (loss := before - after if figure.higher else after - before) > _MOST_LOSS:
+        if (loss := round(before - after if figure.higher else after - before, 6)) > _MOST_LOSS:
             warnings.warn(f"8 bits cost {100 * loss:.1f} points of {figure.title}", stacklevel=1)
