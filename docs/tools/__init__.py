@@ -3,13 +3,11 @@
 Those pages are checked in, so that the manual is whole as plain files. A test keeps them fresh.
 """
 
-from pathlib import Path
-
 from docs.tools import api, commands, recipe_keys
+from docs.tools.markdown import REFERENCE
 
-DOCS = Path(__file__).parent.parent
 GENERATED = {
-    DOCS / "api.md": api.index,
-    DOCS / "commands.md": commands.commands,
-    DOCS / "recipe-keys.md": recipe_keys.recipe_keys,
+    REFERENCE / "api.md": api.index,
+    REFERENCE / "commands.md": commands.commands,
+    REFERENCE / "recipe-keys.md": recipe_keys.recipe_keys,
 }

@@ -7,7 +7,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import fewfire
-from docs.tools import DOCS, api
+from docs.tools import api
+from docs.tools.markdown import REFERENCE
 from docs.tools.names import MODULES
 
 project, release = "fewfire", fewfire.__version__
@@ -29,7 +30,7 @@ html_copy_source = html_show_copyright = False
 
 
 def write_api_pages(app):
-    folder = DOCS / "api"
+    folder = REFERENCE / "api"
     folder.mkdir(exist_ok=True)
     for module in MODULES:
         (folder / f"{module}.rst").write_text(api.module_page(module), encoding="utf-8")

@@ -1,10 +1,15 @@
 """The few pieces of Markdown that the generated pages are made of."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import tomlkit
+
+DOCS = Path(__file__).parent.parent
+REFERENCE = DOCS
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -32,4 +37,11 @@ def literal(value: Any) -> str:
 
 def page(title: str, source: str, *blocks: str) -> str:
     notice = f"<!-- `make reference` writes this page from {source}. Edit those, and not this. -->"
-    return "\n\n".join([f"# {title}", notice, *filter(None, blocks)]) + "\n"
+    text = "\n\n".join([f"# {title}", notice, *filter(None, blocks)]) + "\n"
+    return re.sub(r"(?<=\]\()[\w-]+\.md", _located, text)
+
+
+def _located(name: re.Match[str]) -> str:
+    """The code links to a page by its file's name alone, wherever that lies."""
+    (file,) = DOCS.rglob(name[0])
+    return Path(os.path.relpath(file, REFERENCE)).as_posix()

@@ -18,7 +18,8 @@ _FOR_THE_PACKAGE = {
     "Delays": "check_spread taps",
     "DeltaBase": "flatten_parameters",
     "Checkpointed": "batch_first",
-    "Settings": "is_series is_clips per_step frame is_fitted is_augmented is_audio",
+    "Settings": "is_series is_clips per_step frame is_fitted is_augmented is_audio is_spotting vectors",
+    "Spot": "targets tally_sequence",
     "Task": "replace present counted weight_of shown",
 }
 # A subclass that overrides a method of these only fills in a protocol that is not public.

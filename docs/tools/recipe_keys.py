@@ -38,7 +38,7 @@ A [recipe](recipes.md) is a TOML file with these sections. Only `data.source` is
 applies to every source and cell unless its entry says otherwise."""
 _DATA = """\
 These are also the fields of `ff.data.Settings`, except for `path`. A source
-[changes some of the defaults](#the-defaults-of-each-source). [Data sets and their encoding](data.md) has
+[changes some of the defaults](#the-defaults-of-each-source). [Data sets and their encoding](data-sets.md) has
 the equations."""
 _LAYERS = """\
 Each table is a layer, and together they take the place of `model.hidden`. A layer has `units` or `conv`, and

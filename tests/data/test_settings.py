@@ -1,11 +1,9 @@
-import re
 import tomllib
 from pathlib import Path
 
 import pytest
 import tomlkit
 
-import fewfire.data
 from fewfire.data import SOURCES, Settings
 
 
@@ -43,10 +41,6 @@ def test_inputs_are_the_published_ones():
     assert {source: Settings.of(source).inputs for source in sizes} == sizes
 
 
-def test_the_manual_has_every_name_and_setting():
-    manual = "".join(
-        (Path(__file__).parents[2] / "docs" / name).read_text()
-        for name in ("data.md", "series.md", "spotting.md")
-    )
-    names = [*fewfire.data.__all__, *SOURCES, *Settings.__dataclass_fields__]
-    assert [name for name in names if not re.search(rf"`(data\.)?{name}\b", manual)] == []
+def test_the_manual_has_every_source():
+    manual = (Path(__file__).parents[2] / "docs/data-sets.md").read_text("utf-8")
+    assert [name for name in SOURCES if f"`{name}`" not in manual] == []

@@ -15,13 +15,13 @@ def register(commands: Any) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each report")
     parser.add_argument(
-        "--rate", type=int, metavar="HZ", help="of samples that come without a header (default: the run's)"
+        "--rate", type=int, metavar="HZ", help="the rate of bare samples (default: the run's)"
     )
     parser.add_argument(
         "--threshold",
         type=float,
         metavar="SCORE",
-        help="from 0 to 1; higher reports less (default: the run's)",
+        help="the score that gives a report, from 0 to 1; higher reports less (default: the run's)",
     )
     parser.set_defaults(device="cpu", backend="auto")
 

@@ -37,7 +37,18 @@ _ASKED_FOR_SENSOR = 15  # Enough files to outvote a few odd ones.
 
 @dataclass(frozen=True)
 class Splits:
-    """A data set, and `settings` completed with what was learnt from it: keep those with the model."""
+    """A data set, as `load` returns it.
+
+    Attributes:
+        train: The `Samples` to train on.
+        validation: Those that choose the epoch and the settings.
+        test: Those that are scored last.
+        settings: The settings, completed with what was learnt from the data. Keep them with the model.
+
+    Example:
+        >>> data = ff.data.load("digits")
+        >>> model = ff.nn.Sequential(ff.nn.LIF(data.inputs, 16), ff.nn.Readout(16, len(data.classes)))
+    """
 
     train: Samples
     validation: Samples
@@ -46,10 +57,12 @@ class Splits:
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The names of the classes, in the order of their labels."""
         return self.settings.classes
 
     @property
     def inputs(self) -> int:
+        """The number of units in a sample."""
         return self.settings.inputs
 
     @property
@@ -62,7 +75,21 @@ class Splits:
 def load(
     settings: Settings | str, path: str | os.PathLike[str] | None = None, *, only: Sequence[str] = SPLITS
 ) -> Splits:
-    """Reads and encodes the data set at `path`. Splits that `only` does not name are left empty."""
+    """Reads, splits and encodes a data set.
+
+    Args:
+        settings: `Settings`, or the name of one of `SOURCES` for its defaults.
+        path: The data's folder, list or table. A public data set is otherwise looked for in your data folder.
+        only: The splits to read, among "train", "validation" and "test". The others are left empty.
+
+    Returns:
+        The `Splits`.
+
+    Example:
+        >>> data = ff.data.load(ff.data.Settings.of("digits", classes=["3", "8"]))
+        >>> data.classes, data.inputs
+        (('3', '8'), 512)
+    """
     settings = Settings.of(settings) if isinstance(settings, str) else settings
     wanted = {only} if isinstance(only, str) else set(only)
     if not wanted <= set(SPLITS):
@@ -107,7 +134,18 @@ def _load_spotting(items: list[Item], settings: Settings, wanted: set[str], wher
 
 
 def encode(path: str | os.PathLike[str], settings: Settings) -> Events | Tensor:
-    """One file as a sample, exactly as `load` encodes the data set that gave `settings`."""
+    """Encodes one file exactly as `load` encoded a data set.
+
+    Args:
+        path: The file. For `digits` it may also be a picture of a digit.
+        settings: The completed settings of that data set, such as `run.recipe.data`.
+
+    Returns:
+        The sample, as `Events` of the shape `[T, 1, N]` or as a dense `[T, N]` tensor.
+
+    Example:
+        >>> sample = ff.data.encode("clip.wav", ff.training.load_run("runs/words").recipe.data)
+    """
     _check_fitted(settings)
     if not settings.is_clips:
         (whole,) = loading.unseen(Path(path), dataclasses.replace(settings, window_steps=0), by_group=False)
@@ -128,7 +166,18 @@ def groups_in(settings: Settings, path: str | os.PathLike[str] | None) -> list[s
 
 
 def load_examples(path: str | os.PathLike[str], settings: Settings) -> Samples:
-    """All of a folder of classes, or of a CSV, encoded as in training, with `classes` of its own."""
+    """Reads new recordings with their labels, and encodes them as `load` encoded a data set.
+
+    Args:
+        path: A folder with a folder for each class, the folder of one class, or a CSV of paths and labels.
+        settings: The completed settings of that data set, such as `run.recipe.data`.
+
+    Returns:
+        All of them as `Samples`, which have `classes` of their own.
+
+    Example:
+        >>> samples = ff.data.load_examples("new-words", ff.training.load_run("runs/words").recipe.data)
+    """
     _check_fitted(settings)
     if settings.is_spotting:
         return _spotting_examples(path, settings)

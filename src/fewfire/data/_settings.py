@@ -74,98 +74,195 @@ NOT_OF_SPOTTING = (
 
 @dataclass(frozen=True)
 class Settings:
-    """Where samples come from, and how they are split, encoded and augmented. Start from `Settings.of`."""
+    """Where samples come from, and how they are split, encoded and augmented. Start from `Settings.of`.
+
+    Its fields are the keys of a recipe's `[data]` section, which the page "Recipe keys" lists.
+
+    Example:
+        >>> settings = ff.data.Settings.of("nmnist", dt=0.002)
+        >>> settings.shape, settings.inputs
+        ((2, 34, 34), 2312)
+        >>> settings.to_dict()["dt"], "bands" in settings.describe()
+        (0.002, False)
+    """
 
     source: str = key("events", "the kind of data set", SOURCES)
+    """The kind of [data set](data-sets.md#sources), which every recipe must give. `audio`, `events` and
+    `series` are your own data."""
     classes: Names = key((), "the classes to use, in the order of their labels; empty for all")
     validation: float = key(0.1, "share of training data held out, if there is no validation set", (0, 0.9))
+    """The share of the training data that is held out, where the data has no validation set."""
     test: float = key(0.2, "share of the data held out, if there is no test set", (0, 0.9))
+    """The share of the data that is held out, where the data has no test set."""
     seed: int = key(0, "chooses what is held out", (0, 2**63 - 1))
+    """Chooses what is held out. No other seed changes the splits."""
     group: str = key("", "keep each on one side of a split: a column, or a (pattern) in the path", named=True)
+    """Keeps each [speaker, subject or session](data.md#groups) on one side of every split. It is a column of
+    the list of recordings, or a regular expression whose first group is found in each path."""
     test_groups: Names = key((), "the groups to test on, in place of any other test set", named=True)
     validation_groups: Names = key((), "the same for validation", named=True)
+    """The groups to validate on."""
     exclude: Names = key((), "recordings to leave out, by their paths within the data", named=True)
+    """Recordings to leave out, by their paths within the data, as `Samples.names` spells them. Each load says
+    that it left them out."""
     dt: float = key(0.01, "seconds in one step; for a series, 0 takes it from the files", (0, 1e9))
+    """The seconds in one step. For a series, 0 takes it from the first training file, and a file whose rate
+    is over a tenth off is refused, as nothing is resampled."""
     steps: int = key(
         0, "crop or pad each sample to this many steps; 0 keeps its length", (0, MAX_STEPS), _BOTH
     )
+    """Crops or pads each sample to this many steps, and 0 keeps each one's own length. Cropping gives one
+    warning, with counts."""
     max_steps: int = key(
         0, "crop longer samples; 0 crops those far beyond the rest", (0, MAX_STEPS), _BOTH, named=True
     )
+    """Without `steps`, crops longer samples to this length. At 0, loading sets it from any
+    [files](data.md#odd-files) that are far longer than the rest, or else to the limit."""
     frames: int = key(
         0, "cut each recording into this many steps, whatever its length", (0, MAX_STEPS), _BOTH, named=True
     )
+    """In the place of `steps`, [cuts each recording](data-sets.md#encoding) into this many steps, whatever
+    its length."""
     frames_by: str = key(
         "time", 'frames of equal "time", or "count" of events', ("time", "count"), _EVENTS, True
     )
+    """Whether those frames are of equal time, or hold an equal count of events."""
 
     sensor: tuple[int, ...] = key((), "[channels] or [width, height, polarities]", only=_EVENTS)
+    """The sensor's size, as `[channels]` or `[width, height, polarities]`. With 1 polarity, both count alike.
+    Empty takes the size that the files state."""
     resize: tuple[int, ...] = key((), "pool to [channels] or [width, height]; empty for none", only=_EVENTS)
+    """Pools the sensor to `[channels]` or `[width, height]`. Empty leaves it as it is."""
     columns: Names = key((), 'for files without a header, as ["t", "x", "y", "p"]', only=_TABLES)
+    """Names the columns of files that have no header, as in `["t", "x", "y", "p"]`. Without it, those of a
+    series are `0`, `1` and so on."""
     time_unit: str = key("", "s, ms, us or ns, for files that state none", ("", *TICKS_PER_SECOND), _TABLES)
+    """The unit of the times, for files that state none."""
     origin: str = key("zero", 'step 0 starts at time "zero" or the "first" event', ("zero", "first"), _EVENTS)
+    """Whether step 0 starts at time zero, or at the first event."""
 
     encoding: str = key(
         "dense", '"dense" values, or "spikes" sent as they change', ("dense", "spikes"), _LEVELS
     )
+    """Whether the model gets dense values, or spikes that are sent as the values change. Rises and falls then
+    have an input each."""
     threshold: float = key(0.5, "the change, in deviations, that sends one spike", (1e-3, 100), _LEVELS)
     sample_rate: int = key(16000, "audio is resampled to this rate, in Hz", (100, 768_000), _AUDIO)
+    """Audio is mixed to mono and resampled to this rate, in Hz."""
     bands: int = key(16, "number of mel bands", (1, 1024), _AUDIO)
+    """The number of mel bands."""
     low: float = key(100.0, "lower edge of the lowest band, in Hz", (0, 384_000), _AUDIO)
+    """The lower edge of the lowest band, in Hz."""
     high: float = key(8000.0, "upper edge of the highest band, in Hz", (1, 384_000), _AUDIO)
+    """The upper edge of the highest band, in Hz."""
     window: float = key(0.032, "seconds of audio in each spectrum", (1e-4, 2), _AUDIO)
+    """The seconds of audio in each spectrum."""
     floor: float = key(-80.0, "the level of silence, in dB below full scale", (-200, 0), _AUDIO)
     normalize: bool = key(False, "scale each clip so that its peak is full scale", only=_AUDIO)
+    """Scales each clip so that its peak is full scale. This needs the whole clip, so it does not suit a
+    stream."""
     trim: float = key(0.0, "cut off the ends that are this many dB below the peak", (0, 200), _AUDIO, True)
+    """Cuts off the ends of a clip that are this many dB below its loudest step, but for 20 ms. From a clip of
+    0.8 s or more, it also cuts those within 6 dB of its quietest fifth. This needs the whole clip, and 0 cuts
+    nothing."""
     pause: float = key(0.0, "with trim: keep one sound, which a pause this long ends", (0, 1e9), _AUDIO, True)
+    """With `trim`, for clips of one word, splits the clip at pauses of this many seconds and keeps the
+    strongest sound."""
     center: bool = key(False, "move each clip's own mean level to the data's", only=_AUDIO, named=True)
+    """Moves each clip's own mean level to `mean`, after augmentation. This needs the whole clip."""
     adapt: float = key(
         0.0, "take away each band's running mean over so many seconds; 0 not to", (0, 1e3), _AUDIO, True
     )
-    """Take away each band's running mean, which has this time constant in seconds. It removes the loudness
-    and a microphone's colour without looking ahead. 0 turns it off."""
+    """Takes away each band's running mean, which has this time constant in seconds. That removes the loudness
+    and a microphone's colour without looking ahead, so a stream can do it. 0 turns it off."""
     mean: float = key(0.0, "mean level of the training data, in dB", (-1000, 1000), _AUDIO)
+    """The mean level of the training data, in dB."""
     deviation: float = key(0.0, "its standard deviation; 0 fits both", (0, 1000), _AUDIO)
+    """The standard deviation of that level. At 0, loading fits both it and `mean`."""
 
     shift: float = key(0.0, "augmentation: move in time by up to this many seconds", (0, 1e9), _BOTH)
+    """Augmentation moves a sample earlier or later by up to this many seconds."""
     stretch: float = key(0.0, "augmentation: change the duration by up to this share", (0, 0.9))
+    """Augmentation makes a sample longer or shorter by up to this share."""
     jitter: float = key(
         0.0, "augmentation: move by up to this many channels, bands or pixels", (0, 1e6), _BOTH
     )
+    """Augmentation moves a sample by up to this many channels, bands or pixels."""
     drop: float = key(
         0.0, "augmentation: share of events dropped, or of audio masked at most", (0, 0.9), _BOTH
     )
+    """Augmentation drops this share of the events, or masks up to this share of the audio."""
     noise: float = key(0.0, "augmentation: add noise of up to this share of the signal", (0, 10))
+    """Augmentation adds noise of up to this share of the signal. For a series it is Gaussian, and counted in
+    deviations."""
     gain: float = key(0.0, "augmentation: change the loudness by up to this many dB", (0, 100), _LEVELS)
+    """Augmentation changes the loudness by up to this many dB. A series is scaled about its mean."""
     colour: float = key(0.0, "augmentation: a smooth filter of about this many dB", (0, 40), _AUDIO, True)
+    """Augmentation applies a smooth random filter of about this many dB, as another microphone would."""
     rotate: float = key(0.0, "augmentation: turn x, y, z by up to so many degrees", (0, 180), _SERIES, True)
+    """Augmentation turns all triples named like `ax`, `ay` and `az` about one random axis, by up to this many
+    degrees."""
 
     signals: Names = key((), "the input columns; empty for all that hold numbers", (), _SERIES, True)
+    """The input columns. Empty takes all that hold numbers, except for the time, a row counter, the group,
+    labels and the targets."""
     time_column: str = key("", 'the column of times, or "none"; empty to find it', (), _SERIES, True)
+    """The column of times, or "none". Empty finds it by its name or because it rises evenly, so a temperature
+    called `T` stays a signal. It may hold numbers, ISO dates or times of day."""
     gaps: str = key(
         "refuse", '"refuse", "fill" with the last value, or "join" the rows', _GAPS, _SERIES, True
     )
+    """What to do with an empty or NaN signal, or a jump in time of over 1.75 steps. "refuse" names the file
+    and the line in an error. "fill" repeats the last value there. "join" does that for cells, and takes the
+    rows as they come whatever their times."""
     magnitudes: bool = key(False, "add the length of each x, y, z or I, Q as an input", (), _SERIES, True)
+    """Adds as an input the length of each vector, which is signals named like `ax`, `ay` and `az`, or `I` and
+    `Q`. It goes in as 2 (length / root mean square - 1)."""
     lags: tuple[int, ...] = key(
         (), "add the rows so many steps back as inputs", (1, _MOST_LAG), _SERIES, True
     )
+    """Adds as inputs the signals of the rows so many steps back, as in `[1, 2, 4]`, for a memory that a small
+    network is slow to learn. Before a window's start they are the mean, so make `task.warmup_steps` as
+    long."""
     signal_mean: tuple[float, ...] = key((), "of each signal in the training data", (), _SERIES, True)
+    """The mean of each signal, which goes in as (value - mean) / deviation."""
     signal_deviation: tuple[float, ...] = key((), "their deviations; empty fits both", (), _SERIES, True)
+    """The deviation of each signal. If both are empty they are fitted on the training data alone, and the run
+    stores them."""
 
     target_type: str = key(
         "class", "class, step-classes, numbers or words; a task sets it", _TARGET_TYPES, named=True
     )
+    """The kind of target, for `fewfire.data.load`. A recipe does not set it, because its task decides."""
     targets: Names = key((), "the columns to predict; empty to find them", named=True)
+    """The columns to predict. Empty looks for `label`, `activity`, `target` and the like, or takes all of a
+    second file but its time."""
     targets_from: str = key("", "list, columns, file or intervals; empty to find out", _PLACES, named=True)
+    """Where the [targets](series.md#targets) are. They may be in the list of recordings, in columns of the
+    table itself, in a second file, or in labelled intervals. Empty works it out."""
     pair: Names = key((), 'how a file of targets is named, as ["_input", "_output"]', named=True)
+    """A part of a recording's name, and what its file of targets has in that place, as in
+    `["_input", "_output"]` or `[".wav", ".txt"]`. Empty tries the usual ones."""
     between: str = key("none", 'the label of steps outside all intervals; "" not to score them', named=True)
+    """The label of steps that lie outside all intervals. If it is empty, they are not scored."""
     target_mean: tuple[float, ...] = key((), "of each number to predict, in the training data", named=True)
+    """The mean of each number to predict. Numbers are learnt standardised, and are reported in their own
+    units."""
     target_deviation: tuple[float, ...] = key((), "their deviations; empty fits both", named=True)
+    """The deviation of each number to predict. If both are empty they are fitted on the training data."""
 
     window_steps: int = key(0, "cut recordings into windows this long; 0 not to", (0, MAX_STEPS), named=True)
+    """Cuts recordings into windows of this many steps, each of which starts from a fresh state. 0 keeps them
+    whole."""
     stride: int = key(0, "steps between training windows; 0 for no overlap", (0, MAX_STEPS), named=True)
+    """The steps between training windows, where 0 means no overlap. Validation and test windows never
+    overlap."""
     whole: bool = key(False, "validate and test on whole recordings, with the state carried", named=True)
+    """Validates and tests on whole recordings, with the state carried. `fewfire eval --whole` does so for any
+    run."""
     split_in_time: bool = key(False, "hold out the end of each recording, not whole recordings", named=True)
+    """Tests on the end of each recording, and validates on the part before. Loading sets it where there is no
+    `group` and the recordings are too few for each split to have its own."""
 
     background: str = key("", "a spotter's folder of noise, relative to this file", (), _AUDIO, True)
     """The folder of a [spotter's](spotting.md) noise, relative to the recipe. If it is empty, a folder such
@@ -190,7 +287,18 @@ class Settings:
 
     @staticmethod
     def of(source: str, **changes: Any) -> "Settings":
-        """The settings that suit one of `SOURCES`, with `changes`."""
+        """Makes the settings that suit a source.
+
+        Args:
+            source: One of `SOURCES`.
+            **changes: Values to take the place of that source's defaults.
+
+        Returns:
+            The settings.
+
+        Raises:
+            ValueError: A name is misspelt or does not apply to the source, or a value is out of range.
+        """
         if source not in SOURCES:
             raise ValueError(f"unknown data source {source!r}; {suggest(source, SOURCES)}")
         known = Settings(source).describe()
@@ -360,14 +468,22 @@ class Settings:
         return (polarities, height, width) if height > 1 else (polarities, width)
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings that apply to this source, such that `Settings.of(**s.to_dict()) == s`."""
+        """Gives the settings that apply to this source.
+
+        Returns:
+            Plain values by name, such that `Settings.of(**s.to_dict()) == s`.
+        """
         fields = Settings.__dataclass_fields__
         idle = NOT_OF_SPOTTING if self.is_spotting else OF_SPOTTING + _BEYOND_CLIPS * self.is_clips
         spared = [name for name in idle if getattr(self, name) == fields[name].default]
         return {name: value for name, value in _schema.values(self, self.kind).items() if name not in spared}
 
     def describe(self) -> dict[str, str]:
-        """A line on the meaning of each setting that applies to this source."""
+        """Says what each setting that applies to this source means.
+
+        Returns:
+            A line of text by name.
+        """
         return _schema.meanings(self, self.kind)
 
 

@@ -30,6 +30,15 @@ class Spot(Task):
     cross-entropy at each step. `detector` turns its outputs into reports. A report is a hit if it is the
     first of its class within `tolerance` of the end of such a word, and otherwise a false alarm.
 
+    Args:
+        warmup_steps: The steps at the start of each sample that the loss leaves out.
+        threshold: The smoothed probability that gives a report. With 0, the validation streams choose it.
+        noise_alarms: The most reports an hour in noise alone that the chosen threshold may give.
+        caution: The points of hits that the choice gives up to report one point fewer of the other words.
+        smooth: The time constant of the scores, in seconds.
+        hold: The seconds that all scores must stay below the threshold before the next report.
+        tolerance: The seconds that a hit may lie from its word's end.
+
     Example:
         >>> setup = ff.tasks.Setup(("yes", "no"), per_step=True, dt=0.03)
         >>> detection = ff.tasks.Spot(threshold=0.5).on(setup).detector.start()
@@ -60,14 +69,20 @@ class Spot(Task):
     """The points of hits that the choice gives up to report one point fewer of the other words."""
     smooth: float = key(0.06, "the time constant of the scores, in seconds", (0.0, 10.0))
     hold: float = key(0.3, "seconds that scores stay below the threshold before the next report", (0.0, 60.0))
+    """The seconds that all scores must stay below the threshold before the next report."""
     tolerance: float = key(0.75, "seconds that a hit may lie from its word's end", (0.01, 10.0))
+    """The seconds that a hit may lie from its word's end."""
 
     def on(self, setup: Setup) -> Self:
         return super().on(setup._replace(names=(*setup.names, *_NEGATIVES)) if setup.names else setup)
 
     @property
     def detector(self) -> Detector:
-        """With the threshold that training chose, unless the recipe set one."""
+        """What turns outputs into reports, with the threshold that training chose or the recipe set.
+
+        Its `start()` gives a state, whose `push(outputs)` takes `[steps, outputs]` and returns the reports
+        among them.
+        """
         if not self.threshold:
             raise ValueError("task.threshold is not chosen yet; use the task of a trained run, or set it")
         return self._detector(self.threshold)

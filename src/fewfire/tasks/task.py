@@ -14,7 +14,19 @@ Tally = Mapping[str, Tensor]
 
 
 class Figure(NamedTuple):
-    """How to show one of a task's metrics, and which way is better."""
+    """How to show one of a task's metrics, and which way is better.
+
+    Args:
+        name: Its key in `Task.metrics`. A run reports it as `test_NAME` and `validation_NAME`.
+        title: What people read.
+        format: A pattern for `str.format`.
+        higher: Whether more is better.
+        headline: Whether each epoch's line and the learning curves have it.
+
+    Example:
+        >>> ff.tasks.Figure("mae", "mean error", "{:.2f} m", higher=False).show(0.256)
+        '0.26 m'
+    """
 
     name: str  # Its key in `Task.metrics`. A run reports it as test_NAME and validation_NAME.
     title: str
@@ -23,11 +35,34 @@ class Figure(NamedTuple):
     headline: bool = True  # Whether each epoch's line and the learning curves have it.
 
     def show(self, value: float | None) -> str:
+        """Formats a value of this metric.
+
+        Args:
+            value: The value, or None if it is undefined.
+
+        Returns:
+            The text, which is a dash for None.
+        """
         return "-" if value is None else self.format.format(value)
 
 
 class Setup(NamedTuple):
-    """What a task is told of its data."""
+    """What a task is told of its data.
+
+    Args:
+        names: The names of the classes, or of the columns of numbers.
+        per_step: Whether each step has a target.
+        mean: The mean of each column. A number in the data's units is `mean + deviation * target`.
+        deviation: The standard deviation of each column.
+        training: Whether the task scores batches for training.
+        smoothing: The share of each label that is spread over all classes.
+        dt: The seconds in a step.
+
+    Example:
+        >>> task = ff.tasks.Regress().on(ff.tasks.Setup(("speed",), mean=(10.0,), deviation=(2.0,)))
+        >>> task.decode(torch.tensor([[1.5]])).item()
+        13.0
+    """
 
     names: tuple[str, ...] = ()  # Of the classes, or of the columns of numbers.
     per_step: bool = False
@@ -40,7 +75,18 @@ class Setup(NamedTuple):
 
 @dataclass(frozen=True)
 class Score:
-    """Sums, so that the scores of spans, ranks and batches add up with `+` to the score of the whole."""
+    """Sums, so that the scores of spans, ranks and batches add up with `+` to the score of the whole.
+
+    Attributes:
+        loss: The loss times its weight, as a float64 scalar.
+        weight: How much was scored, such as the number of rows.
+        tally: The sums from which `Task.metrics` follows.
+
+    Example:
+        >>> total = ff.tasks.Score(torch.tensor(3.0), 1) + ff.tasks.Score(torch.tensor(5.0), 3)
+        >>> total.detach().mean
+        tensor(2.)
+    """
 
     loss: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.float64))
     weight: float = 0.0
@@ -58,17 +104,48 @@ class Score:
         )
 
     def detach(self) -> "Score":
+        """Cuts the loss off from autograd, so that a running total keeps no graph.
+
+        Returns:
+            A score of the same values.
+        """
         return Score(self.loss.detach(), self.weight, self.tally)
 
 
 @dataclass(frozen=True)
 class Task:
-    """Subclass this, or a built-in task, and pass an instance to `fewfire.training.train`.
+    """What a model is to predict. Subclass this or a built-in task, and pass one to `train`.
 
-    Only `loss` is required. It, `weight` and `tally` are given rows: one for each sample, or one for each
-    step of each sample. `outputs` is `[rows, self.outputs]`, and `targets` is `[rows]` class indices or
-    `[rows, columns]` standardised numbers. Padding, the warm-up and rows without a target are gone by then,
-    and there is at least one row. The rows may be any part of a batch, so each must be judged by itself.
+    Only `loss` is required. It, `weight` and `tally` are given rows, one for each sample or one for each step
+    of each sample. Padding, the warm-up and rows without a target are gone by then, and there is at least one
+    row. The rows may be any part of a batch, so each must be judged by itself.
+
+    Args:
+        warmup_steps: With a target for each step, the first steps of each sample, which are not scored.
+
+    Attributes:
+        kind: Its name in a recipe. The default is that of the class.
+        reads: The targets that it needs, which are "class", "step-classes", "numbers" or "words".
+        figures: A `Figure` for each of its metrics.
+        setup: What `on` told it of its data.
+
+    Example:
+        >>> class Absolute(ff.tasks.Task):
+        ...     reads = "numbers"
+        ...
+        ...     def loss(self, outputs, targets):
+        ...         return (outputs - targets).abs().mean()
+        ...
+        ...     def tally(self, outputs, targets):
+        ...         errors = self.decode(outputs) - self.in_units(targets)
+        ...         return {"error": errors.abs().sum(), "count": errors.numel()}
+        ...
+        ...     def metrics(self, tally):
+        ...         return {"mae": float(tally["error"] / tally["count"])}
+        >>> task = Absolute().on(ff.tasks.Setup(("speed",), mean=(10.0,), deviation=(2.0,)))
+        >>> score = task.score(torch.zeros(4, 1), torch.ones(4, 1))
+        >>> score.mean, task.metrics(score.tally)
+        (tensor(1.), {'mae': 2.0})
     """
 
     kind: ClassVar[str]  # Its name in a recipe; by default that of the class.
@@ -79,6 +156,7 @@ class Task:
     setup: ClassVar[Setup] = Setup()  # `on` sets it for a copy.
 
     warmup_steps: int = _schema.key(0, "steps at the start of each sample that are not scored", (0, 10**9))
+    """With a target for each step, the first steps of each sample, which are run but not scored."""
 
     def __init_subclass__(cls) -> None:
         cls.kind = vars(cls).get("kind", cls.__name__)
@@ -87,41 +165,130 @@ class Task:
         _schema.check(self, "task.")
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The mean over the rows, as torch's losses give it."""
+        """Gives the loss of some rows.
+
+        Args:
+            outputs: The model's outputs, `[rows, self.outputs]`.
+            targets: `[rows]` indices of classes, or `[rows, columns]` standardised numbers.
+
+        Returns:
+            The mean over the rows, as torch's losses give it.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a method loss(outputs, targets)")
 
     def weight(self, targets: Tensor) -> float:
-        """What `loss` divided by, which is how much its mean counts beside that of other rows."""
+        """Says how much the mean loss of some rows counts beside that of other rows.
+
+        Args:
+            targets: Their targets, as in `loss`.
+
+        Returns:
+            What `loss` divided by. The default is the number of rows.
+
+        Example:
+            >>> ff.tasks.Classify(class_weights=(1.0, 3.0)).weight(torch.tensor([0, 1, 1]))
+            7.0
+        """
         return len(targets)
 
     def tally(self, outputs: Tensor, targets: Tensor) -> Tally:
-        """Sums over the rows, from which `metrics` follows. They are added up by name."""
+        """Counts what the metrics need.
+
+        Args:
+            outputs: The model's outputs, as in `loss`, without history.
+            targets: Their targets.
+
+        Returns:
+            Sums over the rows. They are added up by name over a whole split.
+        """
         return {}
 
     def tally_sequence(self, outputs: Tensor, targets: Tensor) -> Tally:
-        """More sums, which need every step of one sample in order. Only evaluation adds them."""
+        """Counts what needs every step of one sample in order. Only evaluation adds these sums to the tally.
+
+        Args:
+            outputs: The model's outputs for that sample, `[T, self.outputs]`.
+            targets: Its targets, with a row for each step.
+
+        Returns:
+            Sums by name.
+
+        Example:
+            >>> class Steady(ff.tasks.LabelSteps):
+            ...     def tally_sequence(self, outputs, targets):
+            ...         return {"switches": outputs.argmax(1).diff().count_nonzero()}
+        """
         return {}
 
     def metrics(self, tally: Tally) -> dict[str, float | None]:
-        """The figures of a whole split or epoch; None for one that its data leaves undefined."""
+        """Works out the figures of a whole split or epoch.
+
+        Args:
+            tally: The sum of what `tally` gave for it.
+
+        Returns:
+            Each figure by name, with None for one that the data leaves undefined.
+        """
         return {}
 
     def details(self, tally: Tally) -> dict[str, Any]:
-        """More for `metrics.json`, such as a confusion matrix."""
+        """Gives more for `metrics.json`, such as a confusion matrix.
+
+        Args:
+            tally: The sum of what `tally` gave for a split.
+
+        Returns:
+            Values that JSON can hold, by name.
+
+        Example:
+            >>> task = ff.tasks.Classify()
+            >>> task.details(task.tally(torch.eye(2), torch.tensor([0, 0])))
+            {'confusion': [[1, 1], [0, 0]]}
+        """
         return {}
 
     def decode(self, outputs: Tensor) -> Tensor:
-        """A prediction for each of `setup.names`, in the last axis: a probability, or a number."""
+        """Turns the model's outputs into predictions.
+
+        Args:
+            outputs: A tensor of `[..., self.outputs]`.
+
+        Returns:
+            A probability or a number in its own units for each of `setup.names`, in the last axis.
+        """
         if self.reads == "numbers":
             return self.in_units(outputs[..., : len(self.setup.names)])
         return outputs[..., : len(self.setup.names)].softmax(-1)
 
     def fitted(self, targets: Tensor) -> Self:
-        """This task, with any of its keys filled in from the training targets. The run stores them."""
+        """Fills in any of the task's keys from the training data. The run stores them.
+
+        Args:
+            targets: The `labels` of the training samples.
+
+        Returns:
+            The task, or a changed copy.
+
+        Example:
+            >>> task = ff.tasks.Classify(balance=True).on(ff.tasks.Setup(("no", "yes")))
+            >>> task.fitted(torch.tensor([0, 0, 0, 0, 1])).class_weights
+            (0.625, 2.5)
+        """
         return self
 
     def tuned(self, metrics: Mapping[str, float | None]) -> Self:
-        """This task, with any of its keys filled in from the validation figures of the epoch that is kept."""
+        """Fills in any of the task's keys after training. The run stores them.
+
+        Args:
+            metrics: The validation figures of the epoch that is kept.
+
+        Returns:
+            The task, or a changed copy.
+
+        Example:
+            >>> ff.tasks.Spot().tuned({"threshold": 0.6}).threshold
+            0.6
+        """
         return self
 
     @property
@@ -130,7 +297,14 @@ class Task:
         return len(self.setup.names)
 
     def on(self, setup: Setup) -> Self:
-        """A copy for data of this kind. `train` calls it; so does a loop of your own."""
+        """Sets the task up for some data. `train` calls it, and so does a loop of your own.
+
+        Args:
+            setup: What the task needs to know of the data.
+
+        Returns:
+            A copy that is ready to `score`.
+        """
         if self.warmup_steps and not setup.per_step:
             raise ValueError(
                 "task.warmup_steps needs a target for each step, and this data has one for each recording"
@@ -145,7 +319,15 @@ class Task:
         return task
 
     def in_units(self, standardised: Tensor) -> Tensor:
-        """Targets or outputs in the data's own units. Double precision keeps the digits of a large mean."""
+        """Undoes the standardisation of targets or outputs.
+
+        Args:
+            standardised: A tensor of `[..., columns]`.
+
+        Returns:
+            The numbers in the data's own units, on the CPU. Double precision keeps the digits of a large
+            mean.
+        """
         values = standardised.cpu().double()
         if not self.setup.deviation:
             return values
@@ -168,9 +350,15 @@ class Task:
         return float(self.weight(rows)) if len(rows) else 0.0
 
     def score(self, outputs: Tensor, targets: Tensor, start: int = 0) -> Score:
-        """Scores `[B, N]` outputs, or `[T, B, N]` outputs for the span of steps that begins at `start`.
+        """Scores a batch, or a span of its steps.
 
-        `targets` are the `labels` of a `fewfire.data.Batch`, in which the padding is missing.
+        Args:
+            outputs: The model's outputs, `[B, N]` or `[T, B, N]`.
+            targets: The `labels` of a `fewfire.data.Batch`, in which the padding is missing.
+            start: The step at which the span begins, so that the warm-up is left out only once.
+
+        Returns:
+            A `Score`, whose `mean` is the loss to minimise.
         """
         counted = self.counted(targets, start)
         if counted.shape != outputs.shape[:-1]:

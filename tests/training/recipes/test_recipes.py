@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import fewfire as ff
 from fewfire.training import RECIPES, Recipe, build_model
-from fewfire.training.recipes.model_settings import CELLS, DECLARED, ModelSettings
-from fewfire.training.recipes.settings import TrainSettings
+from fewfire.training.recipes.model_settings import CELLS, ModelSettings
 from fewfire.training.recipes.toml import assignment
 from tests.training import toy
 
@@ -162,8 +161,6 @@ def test_values_on_a_command_line(text, value):
     assert assignment(f"key={text}") == ("key", value)
 
 
-def test_the_docs_list_every_key_and_recipe():
-    quoted = set(
-        re.findall(r"`([\w-]+)`", (Path(__file__).parents[3] / "docs/recipes.md").read_text("utf-8"))
-    )
-    assert {*DECLARED, *TrainSettings.__dataclass_fields__, *RECIPES} <= quoted
+def test_the_docs_list_every_recipe():
+    page = (Path(__file__).parents[3] / "docs/built-in-recipes.md").read_text("utf-8")
+    assert sorted(re.findall(r"^\| `([\w-]+)` \|", page, re.MULTILINE)) == list(RECIPES)

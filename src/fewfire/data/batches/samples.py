@@ -24,9 +24,23 @@ from fewfire.events import Events
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Samples(Dataset[tuple[Events | Tensor, Any]]):
-    """(sample, label) pairs, where a sample is `Events` of shape `[T, 1, N]` or a dense `[T, N]` tensor.
+    """The (sample, label) pairs of one split, as a torch `Dataset`. `load` and `load_examples` make them.
 
-    A label is a class's index, or a tensor: `[columns]` numbers, or for each step `[T]` or `[T, columns]`.
+    A sample is `Events` of the shape `[T, 1, N]`, or a dense `[T, N]` tensor. A label is the index of a
+    class, or a tensor. That is `[columns]` numbers, or for each step `[T]` classes or `[T, columns]` numbers.
+
+    Attributes:
+        classes: The names of the classes, in the order of their labels.
+
+    Example:
+        >>> data = ff.data.load("digits")
+        >>> samples = data.train.subset(range(100)).augmented(seed=0, epoch=3)
+        >>> x, lengths, labels = samples.batch([0, 1, 2])
+        >>> x.shape
+        torch.Size([30, 3, 512])
+        >>> tensors, info = samples.state()
+        >>> len(ff.data.Samples.from_state(tensors, info, data.settings))
+        100
     """
 
     classes: tuple[str, ...]
@@ -83,22 +97,51 @@ class Samples(Dataset[tuple[Events | Tensor, Any]]):
         return torch.tensor(lengths, dtype=torch.int64)
 
     def batch(self, indices: Iterable[int]) -> Batch:
-        """Equals `collate([self[i] for i in indices])`, and is faster."""
+        """Makes a batch. It equals `collate([self[i] for i in indices])`, and is faster.
+
+        Args:
+            indices: The places of the samples.
+
+        Returns:
+            A `Batch`.
+        """
         rows = self._select(indices)
         if len(rows) == 0:
             raise ValueError("expected at least one index")
         return self._batch(rows.tolist(), self._labels_of(rows))
 
     def subset(self, indices: Iterable[int]) -> Samples:
+        """Picks some of the samples, without copying them.
+
+        Args:
+            indices: Their places, in the order wanted.
+
+        Returns:
+            Those samples.
+        """
         return dataclasses.replace(self, _rows=self._select(indices))
 
     def augmented(self, seed: int, epoch: int) -> Samples:
-        """A view whose samples are changed at random, as a pure function of seed, epoch and sample."""
+        """Changes the samples at random, as the settings say.
+
+        The change is a pure function of the seed, the epoch and the sample's name.
+
+        Args:
+            seed: The seed of the run.
+            epoch: The number of the epoch.
+
+        Returns:
+            A view whose samples are changed as they are read.
+        """
         draw = (operator.index(seed), operator.index(epoch))
         return dataclasses.replace(self, _draw=draw if self._settings.is_augmented else None)
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """These samples before augmentation, as tensors and as values that JSON can hold."""
+        """Gives the samples, before augmentation, in a form to save. Each must have one class.
+
+        Returns:
+            A dict of tensors, and a dict of values that JSON can hold.
+        """
         if self._settings.target_type != "class":
             raise ValueError(
                 "only samples with one class each can be saved; load the others from their files"
@@ -110,7 +153,16 @@ class Samples(Dataset[tuple[Events | Tensor, Any]]):
 
     @staticmethod
     def from_state(tensors: Mapping[str, Tensor], info: Mapping[str, Any], settings: Settings) -> Samples:
-        """The inverse of `state`. `settings` must encode alike, and may augment differently."""
+        """Checks and restores what `state` gave.
+
+        Args:
+            tensors: Its first result.
+            info: Its second result.
+            settings: Settings that encode alike. They may augment differently.
+
+        Returns:
+            The samples.
+        """
         classes, names, groups, labels, rows = state.unpack(tensors, info, settings)
         return Samples(classes, settings, Store(rows), names, groups, labels, np.arange(len(names)))
 
@@ -165,7 +217,19 @@ class Samples(Dataset[tuple[Events | Tensor, Any]]):
 
 
 def concat(parts: Sequence[Samples]) -> Samples:
-    """Joins samples that are encoded alike. Classes of one name become one; the first part's come first."""
+    """Joins samples that are encoded alike.
+
+    Args:
+        parts: The `Samples` to join. The augmentation of the first applies to all.
+
+    Returns:
+        `Samples` in which classes of one name have become one. The first part's classes come first.
+
+    Example:
+        >>> data = ff.data.load("digits")
+        >>> len(ff.data.concat([data.train, data.validation, data.test]))
+        1797
+    """
     if not parts:
         raise ValueError("expected at least one part")
     for part in parts[1:]:

@@ -40,7 +40,27 @@ _KEYS = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """Make one with `Recipe.read` or `Recipe.from_dict`. `path` is the data's folder, if it has one."""
+    """The checked, frozen settings of a run. Make one with `Recipe.read` or `Recipe.from_dict`.
+
+    The page "Recipe keys" lists the keys of each section.
+
+    Attributes:
+        data: The `[data]` section, as `fewfire.data.Settings`.
+        model: The `[model]` section, with an attribute for each key.
+        train: The `[train]` section.
+        path: The data's folder, if it has one.
+        parallel: The `[parallel]` section.
+        task: The `[task]` section, as a `fewfire.tasks.Task`.
+
+    Example:
+        >>> recipe = ff.training.Recipe.read("digits").replace({"cell": "alif", "train.epochs": 5})
+        >>> recipe.model.cell, recipe.train.epochs
+        ('alif', 5)
+        >>> ff.training.Recipe.from_dict(recipe.to_dict()) == recipe
+        True
+        >>> recipe.with_task(ff.tasks.Classify(balance=True)).write("mine.toml")
+        >>> text, task = recipe.to_toml(), recipe.task_for()
+    """
 
     data: Settings
     model: ModelSettings
@@ -55,7 +75,15 @@ class Recipe:
 
     @staticmethod
     def read(source: PathLike, task: Task | None = None) -> Recipe:
-        """The built-in recipe of that name, or the one in that TOML file, which may name your own `task`."""
+        """Reads a recipe.
+
+        Args:
+            source: One of `RECIPES`, or the path of a TOML file. Paths in the file are relative to it.
+            task: A task of your own, if the file names one.
+
+        Returns:
+            The recipe.
+        """
         file = locate(source)
         try:
             recipe = Recipe.from_dict(toml.read(file), task)
@@ -72,7 +100,16 @@ class Recipe:
 
     @staticmethod
     def from_dict(values: Mapping[str, Any], task: Task | None = None) -> Recipe:
-        """From `{"data": {...}, "model": {...}, "train": {...}}`. Only `data.source` is required."""
+        """Makes a recipe of plain values.
+
+        Args:
+            values: The sections, as in `{"data": {...}, "model": {...}, "train": {...}}`. Only `data.source`
+                is required.
+            task: A task of your own, if the values name one.
+
+        Returns:
+            The recipe.
+        """
         sections = _checked_sections(values)
         data, model = sections["data"], sections["model"]
         path = data.pop("path", "")
@@ -98,7 +135,14 @@ class Recipe:
         return Recipe(settings, ModelSettings.of(model), train, path, parallel, task)
 
     def replace(self, changes: Mapping[str, Any]) -> Recipe:
-        """A copy with changes such as `{"model.cell": "egru", "epochs": 5, "layers.0.conv.kernel": 5}`."""
+        """Changes some keys, as `--set` does.
+
+        Args:
+            changes: Values by key, such as `{"model.cell": "egru", "epochs": 5, "layers.0.conv.kernel": 5}`.
+
+        Returns:
+            A changed copy.
+        """
         named, values = with_full_keys(changes), self.to_dict()
         values["model"] = _changed_model(self.model.to_change(), named)
         model = ModelSettings.of(values["model"])
@@ -122,19 +166,37 @@ class Recipe:
         return Recipe.from_dict(values, self.task)
 
     def with_task(self, task: Task) -> Recipe:
-        """A copy for this task. Keys that the task leaves at their defaults keep the recipe's values."""
+        """Changes the task. Keys that the task leaves at their defaults keep the recipe's values.
+
+        Args:
+            task: The new task.
+
+        Returns:
+            A changed copy.
+        """
         sections = {"model": self.model.to_change(), "task": task_settings.carried_over(self.task, task)}
         return Recipe.from_dict(self.to_dict() | sections, task)
 
     def task_for(self, training: bool = False) -> Task:
-        """The task, set up for this recipe's data. Only training smooths the labels."""
+        """Sets the task up for this recipe's data.
+
+        Args:
+            training: Whether it is for training, which alone smooths the labels.
+
+        Returns:
+            A task that is ready to `score`.
+        """
         smoothing = self.train.label_smoothing if training else 0.0
         return self.task.on(
             task_settings.setup_of(self.data)._replace(training=training, smoothing=smoothing)
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Every setting that applies, such that `Recipe.from_dict(r.to_dict()) == r`."""
+        """Gives every setting that applies.
+
+        Returns:
+            Plain values by section, such that `Recipe.from_dict(r.to_dict()) == r`.
+        """
         data = {"source": self.data.source} | ({"path": self.path} if self.path else {})
         data |= {name: value for name, value in self.data.to_dict().items() if name != "target_type"}
         sections = {
@@ -145,7 +207,11 @@ class Recipe:
         return {"version": VERSION, "data": data, **task, **sections}
 
     def to_toml(self) -> str:
-        """The text of a recipe file, with a comment on each setting."""
+        """Gives the recipe as a file would hold it.
+
+        Returns:
+            TOML text, with a comment on each setting.
+        """
         comments = {name: meanings(each, *_cases(self.model)) for name, each in self._sections().items()}
         comments["model"] = self.model.meanings()
         comments["data"] = self.data.describe() | {"path": "the data's folder or list, relative to this file"}
@@ -153,6 +219,11 @@ class Recipe:
         return toml.write(self.to_dict(), comments)
 
     def write(self, file: PathLike) -> None:
+        """Writes the text of `to_toml`.
+
+        Args:
+            file: The path. A file that is there already is replaced.
+        """
         write_atomically(Path(file), self.to_toml())
 
     def _sections(self) -> dict[str, Any]:

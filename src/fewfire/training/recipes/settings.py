@@ -16,44 +16,73 @@ _DELAYED = (DELAYED,)
 @dataclass(frozen=True)
 class TrainSettings:
     epochs: int = key(20, "passes over the training data", (1, 10**6))
+    """The passes over the training data."""
     batch_size: int = key(32, "samples in one update", (1, 2**20))
+    """The samples in one update, however many workers share them."""
     optimizer: str = key("adamw", "adamw, sgd, or muon for the weights and adamw for the rest", OPTIMIZERS)
-    """`muon` makes each weight matrix's update orthogonal (Jordan et al. 2024), and uses AdamW for the other
-    parameters. It takes AdamW's learning rates, and does not combine with pipelines or shards."""
+    """AdamW, SGD with momentum, or Muon. Muon makes each weight matrix's update orthogonal (Jordan et al.
+    2024), and uses AdamW for the other parameters. It takes AdamW's learning rates, and does not combine with
+    pipelines or shards."""
     learning_rate: float = key(0.002, "at its peak", (0.0, 1e6))
+    """The learning rate at its peak."""
     momentum: float = key(0.9, "SGD's or Muon's momentum, or AdamW's first beta", (0.0, 0.9999))
     weight_decay: float = key(0.01, "on weight matrices only", (0.0, 100.0))
+    """The decay of the weight matrices. No other parameter decays."""
     schedule: str = key("cosine", '"cosine" decay to zero, or "constant"', ("cosine", "constant"))
+    """Whether the rate then falls to zero along a cosine, or stays constant."""
     warmup: float = key(0.05, "share of the updates over which the rate first rises", (0.0, 1.0))
+    """The share of the updates over which the rate first rises, linearly."""
     clip: float = key(1.0, "the largest norm of a gradient; 0 for no limit", (0.0, 1e9))
     label_smoothing: float = key(0.1, "share of each target spread over all classes", (0.0, 0.9))
+    """The share of each label that is spread over all classes."""
     calibrate: float = key(
         0.05, "first rescale the weights to fire at this rate; 0 not to", (0.0, 0.9), (SPIKING,)
     )
+    """Before training, rescales each spiking layer's input weights until it fires at this rate. 0 does
+    not."""
     anneal: bool = key(True, "the cutoff starts far away, and halves its distance each batch", only=(FIRING,))
+    """Whether a `model.cutoff` starts 100 below the threshold, and halves its distance to its value with each
+    batch."""
     rate_penalty: float = key(
         0.0, "weight of the mean of (firing rate - target_rate)^2", (0.0, 1e9), (FIRING,)
     )
+    """Adds this to the loss, times the mean over neurons of (firing rate - `target_rate`)^2, for each
+    layer."""
     target_rate: float = key(0.0, "in spikes a neuron and step", (0.0, 1.0), (FIRING,))
+    """The rate that the penalty aims for, in spikes for each neuron and step."""
     delta_penalty: float = key(
         0.0, "weight of the mean size of the hidden changes sent", (0.0, 1e9), (DELTA,)
     )
+    """Adds this to the loss, times the mean size of the hidden changes that a Delta layer sends."""
     keep: str = key("loss", 'keep the epoch with the best validation "loss", or figure such as "accuracy"')
+    """The validation figure that chooses the epoch to keep. It is "loss", or one of the task's, such as
+    "accuracy", which is noisy on a few hundred samples."""
     seed: int = key(0, "decides the first weights, the order of samples and all noise", (0, 2**63 - 1))
+    """Decides the first weights, the order of the samples and all noise. What is held out depends on
+    `data.seed` alone."""
     memory: str = key("", 'recompute steps to fit a budget such as "256MB"; empty for none')
+    """A budget such as "256MB", which is kept by [checkpointing](checkpointing.md). Empty is no budget."""
     device: str = key("cpu", "a torch device, such as cpu or cuda")
     backend: str = key(
         "auto", "auto, cpu, triton, torch or reference", ("auto", "cpu", "triton", "torch", "reference")
     )
+    """What runs the layers, among the [backends](backends.md)."""
     patience: int = key(0, "stop after this many epochs without a better one; 0 not to", (0, 10**6))
+    """Stops after this many epochs without a better one. 0 never does."""
     tensorboard: bool = key(False, "also log each epoch for TensorBoard, in the run's folder")
     start_from: str = key("", "a trained run whose weights to begin with, relative to this file")
     new_head: bool = key(False, "with start_from: a fresh readout, even for the same classes or targets")
+    """With `start_from`, draws a fresh readout even for the same classes or targets."""
     freeze: tuple[int, ...] = key((), "the layers, numbered from 0, that are not trained", (0, 2**16))
     delay_learning_rate: float = key(0.1, "the delays' own, at its peak; 0 keeps them", (0.0, 1e6), _DELAYED)
+    """The peak learning rate of the [delays](recipes.md#delays), in steps. 0 keeps them as they were
+    drawn."""
     spread: float = key(0.5, "delays start smeared over this share of the longest", (0.0, 10.0), _DELAYED)
+    """Each delay starts smeared over this share of its connection's longest."""
     spread_until: float = key(0.5, "share of the epochs after which they are sharp", (0.0, 1.0), _DELAYED)
+    """The share of the epochs after which that spread has fallen to 0."""
     round_delays: float = key(0.0, "this last share of the epochs has whole delays", (0.0, 1.0), _DELAYED)
+    """This last share of the epochs trains the weights on delays that are whole and fixed."""
 
     def __post_init__(self) -> None:
         check(self, "train.")
