@@ -1,4 +1,4 @@
-# The tests on other processors and with other versions. They are too slow for CI; docs/machines.md has more.
+# The tests on other processors and with other versions. They are too slow for CI; docs/how-to/machines.md has more.
 # `make test-lowest TESTS="tests/nn -k delays"` runs a part.
 
 ENVS ?= $(CURDIR)/.venvs

@@ -1,4 +1,4 @@
-"""The tables of docs/results.md.
+"""The tables of docs/how-it-works/accuracy.md.
 
     python -m benchmarks accuracy recipes    --data DIR   # the built-in recipes, over --seeds seeds
     python -m benchmarks accuracy backends   --data DIR   # the fast backend beside the reference

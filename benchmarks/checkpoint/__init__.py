@@ -1,1 +1,1 @@
-"""Long sequences: the figures of docs/checkpointing.md."""
+"""Long sequences: their figures in docs/how-it-works."""

@@ -1,6 +1,6 @@
 """Memory and time of checkpointing, on a 128-512-512 recurrent LIF network at 2% firing and batch 8.
 
-    python -m benchmarks checkpoint memory [--plot docs/checkpointing.svg]   # peak memory by length
+    python -m benchmarks checkpoint memory [--plot FILE.svg]   # peak memory by length
     python -m benchmarks checkpoint million    # 1,000,000 steps in 256 MB
     python -m benchmarks checkpoint time       # against plain BPTT and the prediction
     python -m benchmarks checkpoint long [--million]   # a step within a budget, against plain BPTT

@@ -1,1 +1,1 @@
-"""Several processes: the figures of docs/pipeline.md and docs/sharding.md."""
+"""Several processes: the figures of pipelines and sharded layers in docs/how-it-works."""

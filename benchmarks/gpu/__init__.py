@@ -1,1 +1,1 @@
-"""The triton backend: the figures of docs/gpu.md."""
+"""The triton backend: the checks and times that docs/how-to/gpu.md describes."""

@@ -1,4 +1,4 @@
-"""The CPU backend beside its peers: the figures of docs/speed.md."""
+"""The CPU backend beside its peers: the figures of docs/how-it-works/speed.md."""
 
 from benchmarks import ROOT
 

@@ -70,7 +70,7 @@ def _link(module: str, name: str, for_site: bool) -> str:
     if not callable(value := names_in(module)[name]):
         return f"`{name}`"
     file = Path(inspect.getfile(inspect.unwrap(value))).relative_to(Path(fewfire.__file__).parent)
-    return f"[`{name}`](../src/fewfire/{file.as_posix()})"
+    return f"[`{name}`](../../src/fewfire/{file.as_posix()})"
 
 
 def _public_base(cls: type) -> list[str]:

@@ -37,7 +37,7 @@ def write_api_pages(app):
 
 
 def add_directives(app, name, source):
-    if name == "api":
+    if name == "reference/api":
         source[0] = api.index(for_site=True)
     elif name == "index":  # The sidebar follows its links, so a page that it leaves out fails the build.
         for title, part in re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", source[0], re.MULTILINE):

@@ -9,7 +9,7 @@ from typing import Any
 import tomlkit
 
 DOCS = Path(__file__).parent.parent
-REFERENCE = DOCS
+REFERENCE = DOCS / "reference"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

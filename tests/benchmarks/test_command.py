@@ -26,7 +26,7 @@ def test_the_documented_commands_parse(name):
         argparse.ArgumentParser(),
     )
     benchmark.add_arguments(parser)
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     commands = re.findall(rf"python -m benchmarks {name}(?![\w-])([^`#\n]*)", manual)
     assert commands and callable(benchmark.run)
     for command in commands:

@@ -42,5 +42,5 @@ def test_inputs_are_the_published_ones():
 
 
 def test_the_manual_has_every_source():
-    manual = (Path(__file__).parents[2] / "docs/data-sets.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/data-sets.md").read_text("utf-8")
     assert [name for name in SOURCES if f"`{name}`" not in manual] == []

@@ -17,7 +17,7 @@ from fewfire.distributed import Pipeline, RankError, _membership
 from tests.distributed.cases import cross_entropy, delayed, launch, plain, vectors
 
 TIMEOUT = 4
-PROMISE = 10  # Seconds beyond the timeout; see docs/distributed.md.
+PROMISE = 10  # Seconds beyond the timeout; see docs/how-to/distributed.md.
 
 
 def die():

@@ -34,7 +34,7 @@ def test_the_documented_ports_are_the_exported_ones(verilog):
     exported = {
         (name, way) for way, name in re.findall(r"^ *(in|out)put (?:signed )?(?:\[.*\] )?(\w+);", top, re.M)
     }
-    page = (Path(__file__).parents[2] / "docs" / "core.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/core.md").read_text()
     rows = re.findall(r"^\| (`.*?`) \| (in|out) \|", page, re.M)
     assert exported == {(name, way) for names, way in rows for name in re.findall(r"\w+", names)}
 

@@ -1,4 +1,4 @@
-"""The event-based GRU. docs/cells.md has its equations."""
+"""The event-based GRU. docs/reference/cells.md has its equations."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The spiking neurons. docs/cells.md has their equations."""
+"""The spiking neurons. docs/reference/cells.md has their equations."""
 
 from typing import Any
 

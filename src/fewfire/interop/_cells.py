@@ -1,4 +1,7 @@
-"""Other libraries' neurons, where they differ from the built-in cells. docs/interop.md has the equations."""
+"""Other libraries' neurons, where they differ from the built-in cells.
+
+docs/reference/conversions.md has the equations.
+"""
 
 from typing import Any
 

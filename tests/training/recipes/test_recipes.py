@@ -162,5 +162,5 @@ def test_values_on_a_command_line(text, value):
 
 
 def test_the_docs_list_every_recipe():
-    page = (Path(__file__).parents[3] / "docs/built-in-recipes.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs/reference/built-in-recipes.md").read_text("utf-8")
     assert sorted(re.findall(r"^\| `([\w-]+)` \|", page, re.MULTILINE)) == list(RECIPES)

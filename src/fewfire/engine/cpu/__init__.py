@@ -1,4 +1,7 @@
-"""The CPU backend: one shared time loop, with each cell compiled into it. docs/developing.md explains it."""
+"""The CPU backend: one shared time loop, with each cell compiled into it.
+
+docs/how-it-works/developing.md explains it.
+"""
 
 import itertools
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""The triton backend: traced cells in a time loop that runs on the GPU. docs/gpu.md has the design."""
+"""The triton backend: traced cells in a time loop that runs on the GPU.
+
+docs/how-it-works/gpu-kernels.md has the design.
+"""
 
 from importlib.util import find_spec
 

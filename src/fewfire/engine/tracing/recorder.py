@@ -17,7 +17,7 @@ class UnsupportedOperator(NotImplementedError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"a fast backend cannot compile this cell: {what}. Rewrite it with the elementwise operators "
-            'that docs/cell-protocol.md lists, or run it under fewfire.backend("reference")'
+            'that docs/reference/cell-protocol.md lists, or run it under fewfire.backend("reference")'
         )
 
 
