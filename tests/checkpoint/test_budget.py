@@ -200,7 +200,7 @@ def test_a_call_leaves_nothing_behind(kind):
     made = []
 
     def note(backend, calls, results):
-        tensors = [each for each in _pytree.tree_leaves(results) if each is not None]
+        tensors = [each for each in _pytree.tree_leaves(results) if torch.is_tensor(each)]
         made.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in tensors)
 
     with ff.backend("cpu"), metering(note):

@@ -30,8 +30,9 @@ def test_built_in_recipes_survive_writing_and_build_a_model_that_gets_gradient(n
     assert read(tmp_path, recipe.to_toml()) == recipe
     classes = {} if recipe.task.reads == "numbers" else {"classes": ["a", "b"]}
     model = build_model(recipe.replace({**classes, "hidden": [8] * len(recipe.model.hidden)}))
-    with ff.backend("reference"):
-        logits, _ = model(torch.rand(5, 2, recipe.data.inputs))
+    x, is_large = torch.rand(5, 2, recipe.data.inputs), recipe.data.inputs > 10_000
+    with ff.backend("cpu" if is_large else "reference"):  # A small model is not worth compiling for.
+        logits, _ = model(x < 0.01 if is_large else x)
     logits[:, 0].sum().backward()
     outputs = 4 if recipe.data.is_spotting else 2  # A spotter adds other words and silence.
     assert logits.shape == ((5, 2, outputs) if recipe.data.per_step else (2, outputs))
