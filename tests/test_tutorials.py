@@ -1,15 +1,17 @@
 """Each tutorial is followed down to its section "Where next", as a reader would follow it.
 
 A block that begins with a comment such as `# name.toml` is saved under that name. Other Python blocks run as
-one program, and of a shell block the `fewfire` commands run. To be quick, the test sets every number of
-epochs and seeds to 1, and leaves out most of the digits.
+one program, and of a shell block the commands of `fewfire` and of C run, but none that installs, fetches or
+records. To be quick, the test sets all epochs and seeds to 1, and has few samples and little noise.
 
-`python tests/test_tutorials.py PAGE FOLDER` follows a page at full length, and renews its picture.
+`python -m tests.test_tutorials PAGE FOLDER` follows a page at full length, and renews its picture.
 """
 
 import contextlib
 import re
 import shlex
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -20,8 +22,10 @@ from PIL import Image
 
 from fewfire import cli
 from fewfire.data.sources import digits
-from fewfire.training.recipes import cells, imports
+from fewfire.data.spotting import loading, noises, streams
+from fewfire.training.recipes import cells, imports, starter
 from fewfire.training.sweeps import workers
+from tests.training import words
 
 PAGES = sorted(p for p in (Path(__file__).parent.parent / "docs/tutorials").glob("*.md") if p.stem != "index")
 DIGITS_KEPT = 150
@@ -36,8 +40,17 @@ def follow(text, picture):
         elif language == "python":
             exec(compile(block, picture, "exec"), names)
         elif language == "sh":
-            for command in re.findall(r"^fewfire (.*)", block.replace("\\\n", ""), re.MULTILINE):
-                assert cli.main(shlex.split(command, comments=True)) == 0, command
+            for line in block.replace("\\\n", "").splitlines():
+                run_line(line)
+
+
+def run_line(line):
+    if line.startswith("fewfire "):
+        assert cli.main(shlex.split(line)[1:]) == 0, line
+    elif line.startswith(("cc ", "./")):
+        if not shutil.which("cc"):
+            pytest.skip("needs a C compiler")
+        subprocess.run(line, shell=True, check=True)
 
 
 def shortened(text):
@@ -57,6 +70,11 @@ def pyplot():
 def less_work(monkeypatch):
     few = tuple(part[:DIGITS_KEPT] for part in digits._bundled())
     monkeypatch.setattr(digits, "_bundled", lambda: few)
+    monkeypatch.setattr(streams, "_NOISE_SECONDS", 20)
+    monkeypatch.setattr(loading, "_NOISE_STREAMS", {"validation": 1, "test": 1})
+    monkeypatch.setattr(noises, "_TRACKS", 4)
+    monkeypatch.setattr(starter, "_SCENES_A_WORD", 16)
+    monkeypatch.setattr(starter, "_LEAST_SCENES", 16)
 
     def in_this_process(trials, home, *_, **__):
         return [(trial, workers.train_one(trial, home)) for trial in trials]
@@ -66,8 +84,8 @@ def less_work(monkeypatch):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """The reader's, from which nothing stays imported or registered for other tests."""
-    monkeypatch.chdir(tmp_path)
+    """The reader's, with whistles for recordings. Nothing stays registered from it for other tests."""
+    monkeypatch.chdir(words.write(tmp_path))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(imports, "_imported", [])
     with mock.patch.dict(cells.CELLS):
