@@ -213,7 +213,8 @@ def test_every_layer_of_a_deep_default_network_fires_and_learns(kind, recurrent)
         assert parameter.grad.isfinite().all() and parameter.grad.any(), name
 
 
-@each(KINDS)
+# Torch's compiler stops at the base classes, so one layer of each kind of output stands for the rest.
+@each({name: KINDS[name] for name in ("custom", "readout-mean", "DeltaRNN")})
 def test_compiling_changes_nothing_and_activity_causes_no_recompilation(build):
     torch.compiler.reset()
     layer = build(11, 7)

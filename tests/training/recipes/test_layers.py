@@ -199,7 +199,7 @@ def test_a_pipeline_trains_norms_and_delays(folder, tmp_path):
 
 
 def test_plan_and_hardware_take_layers_or_say_why_not(fewfire, folder, layered, tmp_path):
-    toy.recipe(folder, layers=ROW).write(tmp_path / "toy.toml")
+    toy.recipe(folder, layers=ROW, backend="cpu").write(tmp_path / "toy.toml")  # It times many steps.
     assert 'Set norm = "none"' in fewfire("plan", "toy.toml", fails=True)
     planned = fewfire("plan", "toy.toml", "--steps", 8, "--set", "layers.0.norm=none", "--chip", "ipu")
     assert "1x20-3x10-12 lif with delays" in planned
