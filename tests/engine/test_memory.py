@@ -45,7 +45,9 @@ def test_scratch_of_different_sizes_ends_up_in_one_block():
 def test_scratch_stays_in_proportion_at_extreme_shapes(sources, units, batch):
     layer = ff.nn.LIF(2, 2)
     program = tracing.program(layer.cell, tracing.split_constants(layer.constants()).signature, False, True)
-    layers = (stack.Layer(program, units, ("u",), Matrix(sources), None, (0, 0), 4, 0, 0, False, frozenset()),)
+    layers = (
+        stack.Layer(program, units, ("u",), Matrix(sources), None, (0, 0), 4, 0, 0, False, frozenset()),
+    )
     weight = 0, "input", "weight"
     shape = stack.Stack(100, batch, layers, (stack.OFFSETS, weight), 1024, 2)
     one_step_and_weights = 4 * units * (batch + sources)
