@@ -11,7 +11,7 @@ from fewfire.events import Events, lists, with_values
 
 TOLERANCE = 1e-4  # Of a tensor's largest entry, plus the floor.
 _FLOOR = 0.1
-_NUDGE = 3e-6  # Some tens of float32's rounding errors.
+_NUDGE = 0.03  # Of the tolerance. In float32 that is some tens of rounding errors.
 _DRAWS = 6
 
 Results = dict[str, Tensor]
@@ -39,8 +39,8 @@ def compare(experiment: Experiment, device: torch.device, tolerance: float = TOL
         found = _largest(experiment(seed, lambda x: x.float().to(device), False), expected)
         if found.error <= tolerance:
             break
-        nudged = (experiment(seed, _nudging(sign * _NUDGE), True) for sign in (1, -1))
-        if all(_largest(each, expected).error <= 10 * TOLERANCE for each in nudged):
+        nudged = (experiment(seed, _nudging(sign * _NUDGE * tolerance), True) for sign in (1, -1))
+        if all(_largest(each, expected).error <= 10 * tolerance for each in nudged):
             break
     return found
 
