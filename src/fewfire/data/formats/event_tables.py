@@ -163,7 +163,9 @@ def _plain_numbers(table: Table) -> np.ndarray | None:
     ):
         return None
     delimiter = None if table.delimiter == " " else table.delimiter
-    for dtype in (np.int64, np.float64):
+    # Asked for integers, NumPy before 2.3 silently cuts off a fraction, and misreads "nan" and "inf".
+    is_whole = not any(mark in body for mark in ".eEnN")
+    for dtype in (np.int64, np.float64) if is_whole else (np.float64,):
         with contextlib.suppress(ValueError):
             values = np.loadtxt(io.StringIO(body), dtype, comments=None, delimiter=delimiter, ndmin=2)
             return values if values.shape[1] == len(table.header) and np.isfinite(values).all() else None
