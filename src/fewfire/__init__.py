@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fewfire.events import Events
     from fewfire.nn import profile
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Events", "FallbackWarning", "backend", "cells", "connections", "nn", "profile", "surrogate"]
 
 # Everything is imported on first use, so that `fewfire --help` does not wait for torch.
