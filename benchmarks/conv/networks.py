@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import statistics
 
 import torch
 
@@ -10,6 +11,7 @@ from benchmarks.contest import Case
 from fewfire.connections import Conv2d
 
 CLASSES = 10
+MOST_CALIBRATED = 0.35  # Normalised currents are negative half of the time, so higher rates need a bias.
 CALIBRATED_PIXELS = 2**16  # Over the steps of the samples on which the rates are set. More take longer.
 
 
@@ -42,7 +44,11 @@ class Network:
         model = ff.nn.Sequential(*modules, ff.nn.Readout(torch.Size(shape).numel(), CLASSES))
         x = (torch.rand(self.steps, self.batch, 2 * self.side**2) < self.input_rate).float()
         samples = max(CALIBRATED_PIXELS // (self.steps * self.side**2), 1)
-        ff.nn.calibrate(model, ff.Events.from_dense(x[:, :samples]), self.rate)
+        if self.rate <= MOST_CALIBRATED:
+            ff.nn.calibrate(model, ff.Events.from_dense(x[:, :samples]), self.rate)
+        else:
+            for layer in modules[::2]:
+                layer.norm.bias.data.fill_(1 + statistics.NormalDist().inv_cdf(self.rate))
         return Case(model, x, torch.randint(CLASSES, (self.batch,)))
 
     def miniature(self):

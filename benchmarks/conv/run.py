@@ -27,7 +27,7 @@ NETWORKS = {
     "wide": Network(side=128, blocks=5, channels=128, steps=16, batch=4),
 }
 ROWS = (*NETWORKS, "trained", "activity")
-RATES = 0.01, 0.02, 0.05, 0.1, 0.2, 0.35
+RATES = 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.6, 0.9
 LEAST_SPEEDUP, LEAST_SAVING = 4, 5
 
 

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fewfire.engine.cpu.compiler.language import Floats, Ints, Longs, cast, count_bits
+from fewfire.engine.cpu.compiler.language import Floats, Ints, Longs, atomic_add, cast, count_bits
 from fewfire.engine.cpu.compiler.vectors import filled, lanes, load, selected, store
 from fewfire.engine.cpu.runtime import pool, threads
 from fewfire.engine.cpu.runtime.jobs import Span, Turn, clear, even_share, length_of
-from fewfire.engine.cpu.runtime.memory import Memory, Name, Symbol
+from fewfire.engine.cpu.runtime.memory import Memory, Name, Symbol, number
 from fewfire.engine.cpu.runtime.rows import (
     Divisor,
     Unchecked,
@@ -53,10 +53,16 @@ class Regroup(NamedTuple):
     lines: Lines
     scratch: Ints  # For each worker.
     scratch_stride: int
+    room: int  # The entries that the lines have room for,
+    taken: Longs  # and how many of them rows of non-zeros have claimed.
 
 
 class Regrouped(NamedTuple):
-    """The tensors behind `Lines`. A row's entries stay within the places that it has among the events'."""
+    """The tensors behind `Lines`.
+
+    A row's entries keep the places that it has among the events'. Rows of non-zeros alone lie end to end, in
+    whichever order the threads come to them.
+    """
 
     bounds: Tensor
     keys: Tensor
@@ -145,10 +151,14 @@ def nonzeros_to_lines(job: Regroup, turn: Turn) -> None:
         if is_sound(job.x, turn, row) and is_live:
             # A line's count, and then its start, lies one place on. Filling turns that into its end.
             _sort_row(job, row, bounds + 1, gathered, False)
-            bounds[0] = at = job.x.offsets[row]
+            count = 0
             for y in range(1, lines.height + 1):
-                bounds[y], at = at, at + bounds[y]
-            _sort_row(job, row, bounds + 1, gathered, True)
+                bounds[y], count = count, count + bounds[y]
+            start = atomic_add(job.taken, count)
+            if start + count <= job.room:  # Only rows that overlap exceed it, and those are reported.
+                for y in range(lines.height + 1):
+                    bounds[y] += start
+                _sort_row(job, row, bounds + 1, gathered, True)
 
 
 def _sort_row(job: Regroup, row: int, places: Longs, units: Ints, fills: bool) -> None:
@@ -182,15 +192,16 @@ def lines_of(
 ) -> Regrouped | None:
     """The entries of x with these values, or with zeros. None if the lists are damaged."""
     entries, rows = len(lists(x).values), x.shape[0] * x.shape[1]
+    use: pool.Use = "sparse scratch" if only_nonzeros else "result"
     bounds = pool.empty((rows, shape[1] + 1), torch.int64)
-    found = Regrouped(bounds, pool.empty((entries,), torch.int32), pool.empty((entries,), torch.float32))
+    found = Regrouped(bounds, *(pool.empty((entries,), kind, use) for kind in (torch.int32, torch.float32)))
     kernel = nonzeros_to_lines if only_nonzeros else to_lines
     return found if _run(kernel, x, shape, lengths, values, found) else None
 
 
 def in_order_of_events(x: Events, shape: tuple[int, ...], lengths: Tensor | None, lines: Regrouped) -> Tensor:
-    """The values of lines that `lines_of` made from all the entries of x."""
-    values = pool.empty((len(lines.values),), torch.float32)
+    """The values of lines that `lines_of` made from all the entries of x. They overwrite its keys."""
+    values = lines.keys.view(torch.float32)
     _run(from_lines, x, shape, lengths, values, lines)
     return values
 
@@ -207,9 +218,9 @@ def _run(
     memory, launch = _layout(kernel, *x.shape[:2], shape, tuple(tensors), torch.get_num_threads())
     with Workspace(memory, tensors) as space:
         bind_lists(space, "x", x)
-        space.numbers["values"] = 0
+        space.numbers |= {"values": 0, "room": len(lines.values)}
         if values is not None:
-            space.bind("values", values, (len(lines.values),))
+            space.bind("values", values, (len(lists(x).values),))
         lines.bind(space, "lines")
         space.launch(launch)
     return not space.reported("x")
@@ -231,6 +242,8 @@ def _layout(
         symbolic("lines", shape),
         memory.scratch(workers * stride),
         stride,
+        number("room"),
+        memory.report("taken"),
     )
     span = Span(steps, batch, steps, 1, False, memory.operand("lengths", (batch,), torch.int64))
     tasks = Tasks(memory, span, workers)
