@@ -1,6 +1,8 @@
 """The tables of docs/how-it-works/accuracy.md.
 
     python -m benchmarks accuracy recipes    --data DIR   # the built-in recipes, over --seeds seeds
+    python -m benchmarks accuracy speakers   --data DIR   # unheard speakers, with and without delays
+    python -m benchmarks accuracy proposals  --data DIR   # what `fewfire recipe` proposes
     python -m benchmarks accuracy backends   --data DIR   # the fast backend beside the reference
     python -m benchmarks accuracy surrogates --data DIR   # on validation data, since it picks a default
     python -m benchmarks accuracy delta      --data DIR   # Delta RNNs: accuracy and operations
@@ -10,6 +12,7 @@ DIR holds the folders nmnist, fsdd and speech_commands. Runs are kept under --ru
 command goes on where it was. It fails if a target is missed.
 """
 
+import csv
 import functools
 import re
 import statistics
@@ -21,9 +24,14 @@ from torch.nn.functional import cross_entropy
 
 import fewfire as ff
 from fewfire.bench.timing import Spread, in_turn
-from fewfire.training import Recipe, load_run, train
+from fewfire.training import Recipe, load_run, propose_recipe, train
 
-TARGETS = {"digits": 0.95, "nmnist": 0.90, "fsdd": 0.97}
+TARGETS = {"digits": 0.95, "nmnist": 0.90, "nmnist-conv": 0.98, "fsdd": 0.97}
+FOLDS = [["george", "nicolas"], ["jackson", "theo"], ["lucas", "yweweler"]]
+NO_DELAYS = {
+    "fsdd-speakers": {"delays": 0, "readout_delays": 0},
+    "speech-commands-delays": {"layers.1.delays": 0, "layers.1.recurrent_delays": 0, "readout_delays": 0},
+}
 SURROGATES = {
     "Boxcar(1, 0.5)": {},
     "Boxcar(0.5, 1)": {"surrogate": "boxcar", "surrogate_shape": [0.5, 1]},
@@ -46,8 +54,12 @@ DELTA_ROWS = [
 
 def finished(arguments, name, seed=0, **changes):
     """The run of a built-in recipe with these changes, trained unless it is there already."""
-    folder = arguments.runs / re.sub(r"[^\w.]+", "-", f"{name} {changes} seed {seed}")
     recipe = Recipe.read(name).replace(changes | {"seed": seed, "path": arguments.data})
+    return trained(arguments, recipe, f"{name} {changes} seed {seed}")
+
+
+def trained(arguments, recipe, title):
+    folder = arguments.runs / re.sub(r"[^\w.]+", "-", title)
     if (folder / "report.html").exists():
         run = load_run(folder, backend=recipe.train.backend)
         if (run.recipe.model, run.recipe.train) == (recipe.model, recipe.train):
@@ -81,6 +93,49 @@ def recipes(arguments, output):
         accuracy = statistics.mean(each_of(runs))
         add(name, metrics["epochs"], metrics["samples"]["test"], accuracy, each_of(runs), *rates)
         output.target(f"{name} at {target:.0%}", accuracy >= target)
+
+
+def speakers(arguments, output):
+    figures = dict.fromkeys(["Test accuracy", "Seeds", "Without delays", "Their seeds"], ".1%")
+    add, means = output.table({"Recipe": "", "Test speakers": "", **figures}), []
+    cases = [("fsdd-speakers", {"test_groups": fold}) for fold in FOLDS] + [("speech-commands-delays", {})]
+    for name, split in cases:
+        late, prompt = (
+            each_of(finished(arguments, name, seed, **split, **changes) for seed in range(arguments.seeds))
+            for changes in ({}, NO_DELAYS[name])
+        )
+        means.append(statistics.mean(late))
+        add(name, split.get("test_groups"), means[-1], late, statistics.mean(prompt), prompt)
+    output.target("fsdd-speakers at 85% over the folds", statistics.mean(means[:-1]) >= 0.85)
+    output.target("speech-commands-delays at 91%", means[-1] >= 0.91)
+
+
+def proposed(arguments, source, seed=0, **changes):
+    recipe = propose_recipe(source, changes | {"seed": seed})
+    return trained(arguments, recipe, f"proposed for {source.stem} {changes} seed {seed}")
+
+
+def listed_digits(arguments):
+    """The spoken digits as a user would list them, so that `fewfire recipe` does not know the data set."""
+    files = sorted(Path(arguments.data, "fsdd", "recordings").resolve().glob("*.wav"))
+    arguments.runs.mkdir(parents=True, exist_ok=True)
+    with (table := arguments.runs / "digits.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(
+            [("path", "label", "speaker"), *((f, *f.stem.split("_")[:2]) for f in files)]
+        )
+    return table
+
+
+def proposals(arguments, output):
+    table = listed_digits(arguments)
+    found = each_of(proposed(arguments, table, seed, test_groups=FOLDS[0]) for seed in range(arguments.seeds))
+    add = output.table({"Test speakers": "", "Test accuracy": ".1%", "Seeds": ".1%"})
+    add(FOLDS[0], statistics.mean(found), found)
+    output.target("the proposal for audio at 78%", statistics.mean(found) >= 0.78)
+    add = output.table({"Network for N-MNIST": "", "Validation accuracy": ".1%"})
+    for name, changes in {"convolutional": {}, "matrices": {"hidden": [256, 128]}}.items():
+        run = proposed(arguments, Path(arguments.data, "nmnist", "Train"), validation=0.4, test=0, **changes)
+        add(name, run.metrics["validation_accuracy"])
 
 
 def backends(arguments, output):
@@ -170,7 +225,8 @@ def delta_time(arguments, output, rounds=9):
 
 
 TABLES = {
-    table.__name__.replace("_", "-"): table for table in (recipes, backends, surrogates, delta, delta_time)
+    table.__name__.replace("_", "-"): table
+    for table in (recipes, speakers, proposals, backends, surrogates, delta, delta_time)
 }
 
 

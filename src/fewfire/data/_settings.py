@@ -175,6 +175,9 @@ class Settings:
     )
     """Takes away each band's running mean, which has this time constant in seconds. That removes the loudness
     and a microphone's colour without looking ahead, so a stream can do it. 0 turns it off."""
+    differences: int = key(0, "also give each band's slope (1), and its curvature (2)", (0, 2), _AUDIO, True)
+    """With the dense encoding, 1 adds each band's slope to the inputs, and 2 also its curvature. A stream's
+    front end does not offer them."""
     mean: float = key(0.0, "mean level of the training data, in dB", (-1000, 1000), _AUDIO)
     """The mean level of the training data, in dB."""
     deviation: float = key(0.0, "its standard deviation; 0 fits both", (0, 1000), _AUDIO)
@@ -375,6 +378,8 @@ class Settings:
     def _check_audio(self) -> None:
         if len(self.snr) != 2 or self.snr[0] > self.snr[1]:
             raise ValueError(f"expected snr to be [lowest, highest] in dB, got {list(self.snr)}")
+        if self.differences and self.encoding == "spikes":
+            raise ValueError('encoding = "spikes" already sends only changes; set differences = 0')
         if not self.low < self.high <= self.sample_rate / 2:
             raise ValueError(
                 f"expected low < high <= sample_rate / 2, got low = {self.low:g}, high = {self.high:g} "
@@ -463,7 +468,7 @@ class Settings:
             width = len(self.signals) * (1 + len(self.lags)) + self.magnitudes * len(self.vectors)
             return 2 if self.encoding == "spikes" else 1, width
         if self.is_audio:
-            return 2 if self.encoding == "spikes" else 1, self.bands
+            return 2 if self.encoding == "spikes" else 1 + self.differences, self.bands
         width, height, polarities = grid_of(self)
         return (polarities, height, width) if height > 1 else (polarities, width)
 
@@ -521,7 +526,7 @@ def encoding_of(settings: Settings) -> dict[str, Any]:
     """The settings that decide what a sample means."""
     names = {
         "audio": "dt steps frames encoding threshold sample_rate bands low high window floor normalize "
-        "mean deviation trim pause center adapt",
+        "mean deviation trim pause center adapt differences",
         "events": "dt steps frames sensor resize frames_by",
         "series": "dt encoding threshold magnitudes lags signal_mean signal_deviation",
     }[settings.kind]

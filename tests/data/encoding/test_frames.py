@@ -95,3 +95,22 @@ def test_augmentation_keeps_the_frames_and_at_its_least_changes_nothing(tmp_path
     plain, changed, _ = batches(colour=6, floor=-200)
     response = 10 * (changed - plain)
     assert response.std(0).max() < 1e-2 < 1 < response.abs().max() <= 12  # One filter for the whole clip.
+
+
+def test_differences_follow_the_levels_and_stay_within_each_clip(tmp_path):
+    for index, (pitch, seconds) in enumerate([(300, 0.1), (2000, 0.3), (900, 0.2)]):
+        writers.write_tone(tmp_path / "word" / f"{index}.wav", frequency=pitch, rate=RATE, seconds=seconds)
+    plain, settings = (Settings.of("audio", **AUDIO, differences=order) for order in (0, 2))
+    batch = data.load_examples(tmp_path, settings).batch(range(3))
+    assert settings.shape == (3, 12)
+    for index, (levels, _) in enumerate(data.load_examples(tmp_path, plain)):
+        expected = torch.zeros(len(batch.x), 3, 12)
+        expected[: len(levels), 0] = levels
+        for t in range(1, len(levels)):
+            expected[t, 1] = 2 * (levels[t] - levels[t - 1])
+            expected[t, 2] = 0.75 * (expected[t, 1] - expected[t - 1, 1])
+        torch.testing.assert_close(batch.x[:, index], expected.flatten(1))
+    with pytest.raises(ValueError, match="set differences = 0"):
+        Settings.of("fsdd", differences=1)
+    with pytest.raises(ValueError, match="differences = 0"):
+        data.front_end(Settings.of("speech-commands", differences=1))

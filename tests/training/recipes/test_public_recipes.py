@@ -36,6 +36,8 @@ def write_sentences(folder, _):
 WRITERS = {
     "shd": write_heidelberg,
     "ssc": write_heidelberg,
+    "shd-delays": write_heidelberg,
+    "ssc-delays": write_heidelberg,
     "dvs-gesture": write_gestures,
     "fluent": write_sentences,
 }
@@ -44,7 +46,7 @@ WRITERS = {
 @pytest.mark.filterwarnings("ignore:cropped")
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_recipe_trains_on_its_native_files(name, tmp_path):
-    WRITERS[name](tmp_path / "data", name)
+    WRITERS[name](tmp_path / "data", name.removesuffix("-delays"))
     run = train(name, tmp_path / "run", changes=SMALL | {"path": tmp_path / "data", "steps": 14})
     assert run.metrics["samples"]["test"] == 12
     assert ("IBM" in run.metrics.get("edition", "")) == name.startswith("dvs-gesture")

@@ -261,6 +261,7 @@ def _audio_batch(levels: np.ndarray, lengths: list[int], settings: Settings, lab
 
         lists = send_on_delta((levels - settings.floor) / (settings.deviation * settings.threshold), lengths)
         return Batch(lists.events(settings.inputs, len(lengths)), torch.from_numpy(steps), labels)
-    x: np.ndarray = np.zeros((max(lengths), len(lengths), settings.bands), float_type())
-    x.swapaxes(0, 1)[np.arange(len(x)) < steps[:, None]] = (levels - settings.mean) / settings.deviation
+    rows = mel.with_differences((levels - settings.mean) / settings.deviation, lengths, settings.differences)
+    x: np.ndarray = np.zeros((max(lengths), len(lengths), settings.inputs), float_type())
+    x.swapaxes(0, 1)[np.arange(len(x)) < steps[:, None]] = rows
     return Batch(torch.from_numpy(x), torch.from_numpy(steps), labels)

@@ -16,6 +16,8 @@ def front_end(settings: Settings) -> FrontEnd:
     if not settings.is_audio:
         raise ValueError(f"expected audio, got the source {settings.source!r}")
     check_causal(settings)
+    if settings.differences:
+        raise ValueError("a stream's front end gives levels or spikes only; train with data.differences = 0")
     return _causal_part(settings)
 
 

@@ -16,6 +16,7 @@ _MARGIN = 0.02  # Seconds that trimming leaves at each end. More keeps a softer 
 # background, and a step must have four times that power (6 dB), unless it is within 10 dB of the loudest.
 # A clip of less than 0.8 s may be all word, and its quietest fifth a consonant.
 _BACKGROUND, _ABOVE_BACKGROUND, _ALWAYS_KEPT, _LONG_ENOUGH = 0.2, 4.0, 0.1, 0.8
+_DIFFERENCE_GAINS = 2.0, 0.75  # In speech at steps of 20 ms, these make both about as large as the levels.
 
 
 def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
@@ -93,6 +94,19 @@ def fit_levels(clips: Iterable[np.ndarray], settings: Settings) -> Settings:
             f"window = {settings.window:g} s that ends each step of dt = {settings.dt:g} s"
         )
     return dataclasses.replace(settings, mean=round(total / count, 4), deviation=round(deviation, 4))
+
+
+def with_differences(rows: np.ndarray, lengths: Sequence[int], order: int) -> np.ndarray:
+    """Each row, followed by its change since the row before, and by the change of that, up to this order.
+
+    A microphone or a room adds a constant to a band's level, which these changes do not hold. The clips' rows
+    follow one another, and a clip's first row has no change.
+    """
+    parts = [rows]
+    for gain in _DIFFERENCE_GAINS[:order]:
+        parts.append(gain * np.diff(parts[-1], axis=0, prepend=parts[-1][:1]))
+        parts[-1][np.cumsum(lengths[:-1], dtype=np.int64)] = 0
+    return np.concatenate(parts, axis=1) if order else rows
 
 
 def analysis_of(settings: Settings) -> tuple[np.ndarray, int, np.ndarray]:

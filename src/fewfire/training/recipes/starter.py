@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from fewfire import data, tasks
@@ -18,6 +18,9 @@ _BATCH_SIZE, _UPDATES, _EPOCHS = 16, 2000, (20, 200)
 # Overlapping windows are many, and each epoch already sees every step several times.
 _MANY_WINDOWS, _WINDOW_BATCH_SIZE, _LEAST_WINDOW_EPOCHS = 1000, 32, 5
 _SCENES_A_WORD, _LEAST_SCENES = 120, 400
+_TIMING = {"dt", "steps", "max_steps"}  # Who sets one of these wants steps of a fixed length.
+_LONGEST_WORD = 1.2  # Seconds, for the median clip. A dozen frames would blur anything longer.
+_LEAST_SIDE = 24  # In pixels. Two pools leave too little of a smaller picture.
 _UNBALANCED = 3  # Classes are weighted where the largest has this many times the samples of the smallest.
 
 
@@ -53,13 +56,41 @@ def propose_recipe(path: PathLike, changes: Mapping[str, Any] | None = None) -> 
         )
     if not settings.is_clips:
         return _for_task(settings, path).replace(where | named)
-    like = Recipe.read("speech-commands" if settings.is_audio else "nmnist")
+    return _for_clips(settings, path, given.keys(), named.keys()).replace(where | named)
+
+
+def _for_clips(settings: data.Settings, path: PathLike, given: Set[str], named: Set[str]) -> Recipe:
+    """The network of the built-in recipe whose data is most like this. The `given` data settings stay."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "exclude leaves out")  # The proposal has just said why.
-        batches = math.ceil(len(data.load(settings, path).train) / _BATCH_SIZE)
-    epochs = min(max(_UPDATES // batches, _EPOCHS[0]), _EPOCHS[1])
+        samples = data.load(settings, path).train
+    steps = int(samples.lengths.median())
+    encoding: dict[str, Any] = {}
+    like = "speech-commands" if settings.is_audio else "nmnist"
+    # The other networks are made for their own cell and widths, and for a few frames.
+    is_free = not named & {"model.cell", "model.hidden"} and not given & _TIMING
+    if is_free and settings.is_audio and steps * settings.dt <= _LONGEST_WORD:
+        like, encoding = "fsdd-speakers", _for_words(settings)
+    elif is_free and len(settings.shape) == 3 and min(settings.shape[1:]) >= _LEAST_SIDE:
+        like = "nmnist-conv"
+        frames = Recipe.read(like).data.frames
+        if steps > 2 * frames:  # Fewer are a file's own frames. `dt` remains as the measure of `shift`.
+            encoding = {"frames": frames, "dt": float(f"{settings.dt * steps / frames:.2g}")}
+    settings = dataclasses.replace(settings, **{key: encoding[key] for key in encoding.keys() - given})
+    epochs = min(max(_UPDATES // math.ceil(len(samples) / _BATCH_SIZE), _EPOCHS[0]), _EPOCHS[1])
     sized = {"train.batch_size": _BATCH_SIZE, "train.epochs": epochs, "train.keep": "loss"}
-    return dataclasses.replace(like, data=settings).replace(where | sized | named)
+    return dataclasses.replace(Recipe.read(like), data=settings).replace(sized)
+
+
+def _for_words(settings: data.Settings) -> dict[str, Any]:
+    """The front end and the augmentation that carry over to new speakers and microphones.
+
+    `pause` is left out, since a class may lie in a second sound.
+    """
+    words = Recipe.read("fsdd-speakers").data
+    keys = ["floor", "trim", "center", "frames", "jitter", "colour", "noise", "gain", "drop"]
+    keys += ["bands"] * (settings.sample_rate <= words.sample_rate)
+    return {key: getattr(words, key) for key in keys}
 
 
 def _spotter(settings: data.Settings, path: PathLike) -> Recipe:
