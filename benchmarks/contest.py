@@ -47,6 +47,9 @@ class Entry(NamedTuple):
     make: Callable[[Case], Contender]
     case: Case
     miniature: Case
+    # A trained network cannot be shrunk, and even on two samples torch's batch norm rounds enough to flip
+    # spikes. Its miniature then only warms a contender up, and the losses alone are compared.
+    compares_gradients: bool = True
 
 
 class Result(NamedTuple):
@@ -88,7 +91,9 @@ def contest(entries, rounds):
         # Plain pickles, as torch's own would have the processes share the model's memory.
         jobs = {name: processes[name].submit(_prepare, pickle.dumps(entries[name])) for name in entries}
         for name, job in jobs.items():
-            _check_gradients(name, entries[name].miniature, job.result())
+            gradients = job.result()
+            if entries[name].compares_gradients:
+                _check_gradients(name, entries[name].miniature, gradients)
         first = {name: ask(name, _first_step) for name in entries}
         turns = {name: [[ms]] for name, (ms, _, _) in first.items()}
         peers = [name for name, entry in entries.items() if entry.make is not fewfire]
@@ -139,7 +144,7 @@ _here = {}
 
 
 def _prepare(pickled):
-    make, case, miniature = pickle.loads(pickled)
+    make, case, miniature, _ = pickle.loads(pickled)
     small = make(miniature)
     small.step()
     _here["step"] = make(case).step

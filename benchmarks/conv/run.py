@@ -59,7 +59,8 @@ def run(args, output):
         ]
         makers = {"fewfire": fewfire} | {peer: PEERS[peer] for peer in peers}
         seen = firing(case)  # This also compiles any kernel that the miniature does not need.
-        results = contest({key: Entry(make, case, miniature) for key, make in makers.items()}, args.rounds)
+        entries = {key: Entry(make, case, miniature, row != "trained") for key, make in makers.items()}
+        results = contest(entries, args.rounds)
         measured[row] = name, results
         speedup = ratio(results[_fastest(results)], results["fewfire"]) if peers else None
         add(name, seen, *(results[key].ms if key in results else None for key in contenders), speedup)
