@@ -219,3 +219,10 @@ def test_magnitudes_and_lags_follow_the_signals_and_never_leave_their_window(wri
     assert torch.equal(own, x) and torch.equal(earlier, torch.cat([torch.zeros(2, 4), x[:-2]]))
     with pytest.raises(ValueError, match="the lag 10 reaches beyond every window"):
         Settings.of("series", **keys, lags=[10])
+
+
+@pytest.mark.parametrize("target_type", ["class", "step-classes"])
+def test_an_augmented_window_is_not_padded_to_the_steps_of_its_recording(target_type):
+    settings = Settings.of("digits", classes=["0", "1"], window_steps=10, drop=0.1, target_type=target_type)
+    x, lengths, _ = load(settings, only=["train"]).train.augmented(0, 0).batch([0, 1])
+    assert settings.steps == 30 and len(x) == 10 and lengths.tolist() == [10, 10]

@@ -119,5 +119,6 @@ def _timing(steps: int, settings: Settings, shift: float, stretch: float) -> Tim
         # The frames cover a window of the recording, which is stretched about its middle.
         start = (steps - steps / scale) / 2 - delay / scale
         return Timing(settings.frames, round(start * ONE), round(steps / scale / settings.frames * ONE))
-    new_steps = settings.steps or min(max(math.ceil(steps * scale + delay), 1), MAX_STEPS)
+    # Samples of a fixed length keep their own, which for a window is less than the recording's `steps`.
+    new_steps = steps if settings.steps else min(max(math.ceil(steps * scale + delay), 1), MAX_STEPS)
     return Timing(new_steps, round(-delay / scale * ONE), round(ONE / scale))
