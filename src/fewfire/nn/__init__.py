@@ -10,6 +10,7 @@ from fewfire.nn.base import check_lengths as check_lengths
 from fewfire.nn.base import check_size as check_size
 from fewfire.nn.checkpointed import Checkpointed
 from fewfire.nn.constants import Learned
+from fewfire.nn.delays import delayed as delayed
 from fewfire.nn.delays import round_delays, set_spread
 from fewfire.nn.delta import DeltaBase as DeltaBase
 from fewfire.nn.delta import DeltaGRU, DeltaLSTM, DeltaRNN, delta_penalty

@@ -1,4 +1,6 @@
-"""Narrowing and rounding all the delays of a model."""
+"""Finding, narrowing and rounding all the delays of a model."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -45,13 +47,18 @@ def round_delays(model: torch.nn.Module) -> None:
         spread.zero_()
 
 
+def delayed(model: torch.nn.Module) -> Iterator[tuple[str, Layer, str, Delays]]:
+    """Each connection that has delays, after its layer's name, its layer and its role."""
+    for name, layer in model.named_modules():
+        for role, connection in layer._connections.items() if isinstance(layer, Layer) else ():
+            if isinstance(connection, Delays):
+                yield name, layer, role, connection
+
+
 def _delays(model: torch.nn.Module) -> list[tuple[Delays, Tensor, Tensor]]:
     found = [
         (connection, getattr(layer, f"{role}_delay"), getattr(layer, f"{role}_spread"))
-        for layer in model.modules()
-        if isinstance(layer, Layer)
-        for role, connection in layer._connections.items()
-        if isinstance(connection, Delays)
+        for _, layer, role, connection in delayed(model)
     ]
     if not found:
         raise ValueError(f"expected a layer with Delays in this {type(model).__name__}")

@@ -1,7 +1,10 @@
+import dataclasses
+
 import pytest
 import torch
 
-from fewfire.training import train
+from fewfire.training import Recipe, build_model, load_run, train
+from fewfire.training.loop.transfer import Origin
 from tests.training import signals, toy
 
 
@@ -40,6 +43,7 @@ def test_the_inputs_are_scaled_as_the_first_run_scaled_them(tmp_path):
         ),
         ({"dt": 0.002}, "encoded with data.dt = 0.001, not 0.002"),
         ({"freeze": [2]}, r"names layer 2, and the model has layer 0 \(LIF\), layer 1 \(Readout\)"),
+        ({"start_from": "", "cell": "gru", "dropout": 0.1, "freeze": [1]}, "layer 1, which has no weights"),
         ({"freeze": [0, 1]}, "leaves nothing to train"),
         ({"start_from": "nowhere"}, "train.start_from: found no trained run"),
     ],
@@ -48,3 +52,32 @@ def test_a_start_that_cannot_be_is_named_and_leaves_no_run(changes, message, tra
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         train(toy.recipe(folder, **{"start_from": trained.folder} | changes), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_frozen_layers_delays_are_not_smeared(folder, tmp_path):
+    recipe, spreads = toy.recipe(folder, delays=4, readout_delays=4, freeze=[0], epochs=2), []
+
+    def note(_):
+        spreads.extend(layer.input_spread.item() for layer in load_run(tmp_path).model)
+        return True
+
+    train(recipe, tmp_path, callback=note)
+    assert spreads == [0, 2]
+
+
+def origin(recipe):
+    return Origin("first", build_model(recipe).state_dict(), recipe.to_dict())
+
+
+def test_a_classifier_and_a_spotter_exchange_layers_only_if_they_encode_alike(trained):
+    spotter = Recipe.read("keywords").replace({"hidden": [4]})
+    shared = {key: getattr(spotter.data, key) for key in ("classes", "dt", "window", "bands", "adapt")}
+    classifier = Recipe.from_dict({"data": {"source": "speech-commands", **shared}, "model": {}})
+    classifier = dataclasses.replace(classifier, model=spotter.model)
+    first, model = origin(classifier), build_model(spotter)
+    assert not first.load_into(model, spotter)
+    assert torch.equal(model[0].weight_ih_l0, first.weights["0.weight_ih_l0"])
+    with pytest.raises(ValueError, match=r"encoded with data\.normalize = False, not True"):
+        origin(spotter).load_into(build_model(classifier), classifier.replace({"normalize": True}))
+    with pytest.raises(ValueError, match="whose inputs were events, not audio"):
+        origin(trained.recipe).scaled_alike(spotter)

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from fewfire import nn
-from fewfire.training.recipes.models import delayed
 from fewfire.training.recipes.settings import TrainSettings
 
 
 def parameters_of(model: torch.nn.Module) -> set[Tensor]:
-    return {getattr(layer, f"{role}_delay") for _, layer, role, _ in delayed(model)}
+    return {getattr(layer, f"{role}_delay") for _, layer, role, _ in nn.delayed(model)}
 
 
 def pace(settings: TrainSettings) -> float:
@@ -40,8 +39,10 @@ def spread(settings: TrainSettings, epoch: int) -> float:
 
 def begin_epoch(model: torch.nn.Module, settings: TrainSettings, epoch: int) -> float:
     """Smears or rounds the delays as this epoch needs them, and returns their `pace` in it."""
-    for _, layer, role, connection in delayed(model):
-        getattr(layer, f"{role}_spread").fill_(spread(settings, epoch) * connection.longest)
+    for _, layer, role, connection in nn.delayed(model):
+        # A spread only helps delays to move. It would blur what a frozen layer has learnt.
+        if getattr(layer, f"{role}_delay").requires_grad:
+            getattr(layer, f"{role}_spread").fill_(spread(settings, epoch) * connection.longest)
     if not are_rounded(settings, epoch):
         return pace(settings)
     nn.round_delays(model)

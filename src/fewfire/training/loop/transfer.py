@@ -40,6 +40,10 @@ class Origin(NamedTuple):
     def scaled_alike(self, recipe: Recipe) -> Recipe:
         """With the scaling of the run's data, where the recipe would otherwise fit its own."""
         theirs, ours = self.values["data"], recipe.data.to_dict()
+        if (kind := data.Settings(theirs["source"]).kind) != recipe.data.kind:
+            raise ValueError(
+                f"cannot start from {self.folder}, whose inputs were {kind}, not {recipe.data.kind}"
+            )
         names = [name for key, each in _OF_INPUTS.items() if key in ours and not ours[key] for name in each]
         if (
             not recipe.train.new_head
@@ -62,16 +66,20 @@ class Origin(NamedTuple):
     def load_into(self, model: nn.Sequential, recipe: Recipe) -> bool:
         """Copies the weights, and says whether the head's were among them."""
         ours, theirs = recipe.to_dict(), self.values
+        # A key that the run left out, being older than it or having no use for it, was at its default.
+        encoded = data.encoding_of(data.Settings(theirs["data"]["source"])) | theirs["data"]
         for name, value in data.encoding_of(recipe.data).items():
-            if name not in _SCALES and theirs["data"].get(name, value) != value:
+            if name not in _SCALES and encoded[name] != value:
                 raise ValueError(
                     f"cannot start from {self.folder}, whose inputs were encoded with data.{name} = "
-                    f"{theirs['data'][name]!r}, not {value!r}"
+                    f"{encoded[name]!r}, not {value!r}"
                 )
         alike = all(ours["data"].get(name) == theirs["data"].get(name) for name in ("classes", *_OF_TARGETS))
+        head = max(map(_layer, self.weights))
+        # The same classes may need another number of outputs, as a spotter has two more than a classifier.
+        alike = alike and len(self.weights[f"{head}.bias"]) == recipe.task_for().outputs
         keeps_head = alike and not recipe.train.new_head
         wanted = {n: t for n, t in model.state_dict().items() if keeps_head or _layer(n) != len(model) - 1}
-        head = max(map(_layer, self.weights))
         found = {n: t for n, t in self.weights.items() if keeps_head or _layer(n) != head}
         for name in (*wanted, *found):
             shapes = [list(part[name].shape) if name in part else "none" for part in (found, wanted)]
@@ -91,10 +99,12 @@ def _layer(name: str) -> int:
 
 
 def freeze(model: nn.Sequential, recipe: Recipe) -> None:
-    if (last := max(recipe.train.freeze, default=0)) >= len(model):
-        layers = ", ".join(label(model, name) for name, _ in model.named_children())
-        raise ValueError(f"train.freeze names layer {last}, and the model has {layers}")
     for index in recipe.train.freeze:
+        # Whoever names a pool or a dropout has counted the tables of the recipe, and means another layer.
+        if index >= len(model) or not list(model[index].parameters()):
+            layers = ", ".join(label(model, name) for name, _ in model.named_children())
+            idle = ", which has no weights" * (index < len(model))
+            raise ValueError(f"train.freeze names layer {index}{idle}, and the model has {layers}")
         model[index].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(f"train.freeze = {list(recipe.train.freeze)} leaves nothing to train")

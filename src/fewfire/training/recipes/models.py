@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -218,14 +217,6 @@ def spiking_layers(model: nn.Sequential, recipe: Recipe) -> set[str]:
     names = [name for name, module in model.named_children() if not isinstance(module, torch.nn.Dropout)]
     parts = zip(names, wire(recipe), strict=False)
     return {name for name, part in parts if isinstance(part, Wired) and SPIKING in part.settings.cases}
-
-
-def delayed(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str, Delays]]:
-    """Each connection that has delays, after its layer's name, its layer and its role."""
-    for name, layer in model.named_modules():
-        for role in ("input", "recurrent") if isinstance(layer, nn.Layer) else ():
-            if isinstance(connection := getattr(layer, f"{role}_connection"), Delays):
-                yield name, layer, role, connection
 
 
 def label(model: nn.Sequential, name: str) -> str:

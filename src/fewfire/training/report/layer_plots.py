@@ -7,7 +7,7 @@ from torch import Tensor
 from fewfire import nn
 from fewfire.events import Events
 from fewfire.training import plots
-from fewfire.training.recipes.models import delayed, label
+from fewfire.training.recipes.models import label
 from fewfire.training.report.drawing import PLOT, image
 from fewfire.training.runs.run import Run
 
@@ -27,5 +27,5 @@ def maps(run: Run, traffic: Mapping[str, Events | Tensor]) -> dict[str, str]:
 def delays(run: Run) -> dict[str, str]:
     return {
         f"{role} of {label(run.model, name)}": image(PLOT, plots.delays, layer, role)
-        for name, layer, role, _ in delayed(run.model)
+        for name, layer, role, _ in nn.delayed(run.model)
     }
