@@ -201,6 +201,7 @@ def test_a_pipeline_trains_norms_and_delays(folder, tmp_path):
 def test_plan_and_hardware_take_layers_or_say_why_not(fewfire, folder, layered, tmp_path):
     toy.recipe(folder, layers=ROW, backend="cpu").write(tmp_path / "toy.toml")  # It times many steps.
     assert 'Set norm = "none"' in fewfire("plan", "toy.toml", fails=True)
+    assert "bidirectional = false" in fewfire("plan", "digits", "--set", "bidirectional=true", fails=True)
     planned = fewfire("plan", "toy.toml", "--steps", 8, "--set", "layers.0.norm=none", "--chip", "ipu")
     assert "1x20-3x10-12 lif with delays" in planned
     assert "Delta" in fewfire("hardware", "replay", layered[1].folder, fails=True)

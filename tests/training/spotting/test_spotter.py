@@ -170,3 +170,8 @@ def test_a_recipe_for_own_words_moves_with_its_folders(fewfire, tmp_path):
     settings = Recipe.read("b/mine.toml").data
     assert (settings.background, settings.other) == (str(tmp_path / "b/noise"), str(tmp_path / "b/other"))
     assert (settings.sample_rate, settings.normalize) == (words.RATE, False)
+
+
+def test_a_spotter_that_could_never_listen_is_not_trained(recipe, tmp_path):
+    with pytest.raises(ValueError, match="set bidirectional = false"):
+        train(recipe, tmp_path, changes={"cell": "lif", "bidirectional": True})

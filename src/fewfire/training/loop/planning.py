@@ -38,6 +38,11 @@ def forecast(
             'there is no schedule to plan: norm = "batch" needs all the steps of a batch at once, so '
             'none can be recomputed alone. Set norm = "none" to plan the model without it'
         )
+    if recipe.model.has_both_directions:
+        raise ValueError(
+            "there is no schedule to plan: a bidirectional layer's steps depend on later ones, so none can "
+            "be recomputed alone. Set bidirectional = false to plan the model without it"
+        )
     with running(recipe):
         model, sample = _on_data(recipe) if recipe.path else _on_noise(recipe)
         source = checkpoint.Spans(lambda start, stop: _repeated(sample, stop - start), steps)

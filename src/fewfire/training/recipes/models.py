@@ -98,6 +98,11 @@ def check_combines(recipe: Recipe) -> None:
             'does not combine with train.memory or parallel.mode = "shard"; lower train.batch_size, or use '
             'the mode "data" or "pipeline"'
         )
+    if model.has_both_directions and recipe.data.is_spotting:
+        raise ValueError(
+            "a spotter reports words as it hears them, and a bidirectional layer needs the sound that is "
+            "yet to come; set bidirectional = false"
+        )
     others = any(kind == "connection" and name != MATRIX for kind, name in model.named)
     if mode == "shard" and (delays or others or any(table.conv for table in model.tables)):
         raise ValueError(
