@@ -94,9 +94,9 @@ def load(
     wanted = {only} if isinstance(only, str) else set(only)
     if not wanted <= set(SPLITS):
         raise ValueError(f"expected only to name splits among {SPLITS}, got {only!r}")
-    items, settings = _recordings(settings, path)
     if settings.is_spotting:
-        return _load_spotting(items, settings, wanted, path or settings.source)
+        return _load_spotting(settings, path, wanted)
+    items, settings = _recordings(settings, path)
     if not settings.is_clips:
         splits, settings = loading.load(items, _with_sensor(items, settings), wanted)
         return Splits(**splits, settings=settings)
@@ -119,8 +119,8 @@ def load(
     return Splits(train, validation, test, settings)
 
 
-def _load_spotting(items: list[Item], settings: Settings, wanted: set[str], where: object) -> Splits:
-    words, other, background = spot_listing.set_apart(items, settings)
+def _load_spotting(settings: Settings, path: str | os.PathLike[str] | None, wanted: set[str]) -> Splits:
+    (words, other, background), where = _sounds(settings, path), path or settings.source
     words = (hold_out_groups if settings.group else hold_out)(words, settings)
     keywords = [item for item in words if settings.classes or spot_listing.is_keyword(item.label, settings)]
     settings = dataclasses.replace(settings, classes=_classes(keywords, settings.classes, where))
@@ -162,7 +162,8 @@ def unseen(path: str | os.PathLike[str], settings: Settings) -> list[Unseen]:
 
 def groups_in(settings: Settings, path: str | os.PathLike[str] | None) -> list[str]:
     """The data set's groups, in a fixed order."""
-    return sorted({item.group for item in _recordings(settings, path)[0]} - {""}, key=natural)
+    items = (_sounds if settings.is_spotting else _recordings)(settings, path)[0]
+    return sorted({item.group for item in items} - {""}, key=natural)
 
 
 def load_examples(path: str | os.PathLike[str], settings: Settings) -> Samples:
@@ -195,29 +196,38 @@ def load_examples(path: str | os.PathLike[str], settings: Settings) -> Samples:
 
 def _spotting_examples(path: str | os.PathLike[str], settings: Settings) -> Samples:
     """Streams of all its words, with the other words and the noise that a test of the run would have."""
-    words, other, background = spot_listing.set_apart(
-        _without_excluded(_list_own(settings, path), settings), settings
-    )
+    items = _without_excluded(_list_own(settings, path), settings)
+    words, other, background = spot_listing.set_apart(items, settings)
     words = [item._replace(split="test") for item in words] + spot_listing.split_other(other, [], settings)
-    return spot_loading.load(words, spot_listing.split_background(background, settings), settings, {"test"})[
-        0
-    ]["test"]
+    splits, _ = spot_loading.load(
+        words, spot_listing.split_background(background, settings), settings, {"test"}
+    )
+    return splits["test"]
+
+
+def _sounds(settings: Settings, path: str | os.PathLike[str] | None) -> tuple[list[Item], ...]:
+    """A spotter's words with their groups, its other words, and its noise. Those two need no group."""
+    spot_loading.check(settings)
+    words, *rest = spot_listing.set_apart(_kept(_list(settings, path), settings, path), settings)
+    return with_groups(words, settings.group), *rest
 
 
 def _recordings(settings: Settings, path: str | os.PathLike[str] | None) -> tuple[list[Item], Settings]:
     """With their groups, and with the settings that say where their targets are."""
-    if settings.is_spotting:
-        spot_loading.check(settings)
-        items = _list(settings, path)
-    elif settings.is_clips or path is None or settings.source not in OWN_SOURCES:
+    if settings.is_clips or path is None or settings.source not in OWN_SOURCES:
         items = _list(settings, path)
         if not settings.is_clips:
             settings = finding.of_public_data(settings)
     else:
         items, settings = finding.find(Path(path).expanduser(), settings)
+    items = list(finding.by_group(_kept(items, settings, path), settings))
+    return with_groups(items, settings.group), settings
+
+
+def _kept(items: list[Item], settings: Settings, path: str | os.PathLike[str] | None) -> list[Item]:
     if not (items := _without_excluded(items, settings, path)):
         raise ValueError(f"found no recordings in {path or settings.source}")
-    return with_groups(list(finding.by_group(items, settings)), settings.group), settings
+    return items
 
 
 def _list(settings: Settings, path: str | os.PathLike[str] | None) -> list[Item]:

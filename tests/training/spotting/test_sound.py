@@ -131,3 +131,11 @@ def test_a_stream_has_the_stated_noise(recipe):
     loud = power > 4 * power.min()
     noise, both = np.median(power[~loud]), np.median(power[loud])
     assert 10 * np.log10(both / noise - 1) == pytest.approx(10, abs=0.5)
+
+
+def test_noise_among_the_words_needs_no_speaker_and_is_in_no_fold(recipe, whistles, tmp_path):
+    shutil.copytree(whistles / "words", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(whistles / "noise", tmp_path / "noise")
+    settings = dataclasses.replace(recipe.data, background="")
+    assert data.groups_in(settings, tmp_path) == sorted(words.SPEAKERS)
+    assert "made-up" not in data.load(settings, tmp_path, only=["validation"]).validation.names[0]
