@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fewfire._words import counted
+
 if TYPE_CHECKING:
     from fewfire.tasks import Task
     from fewfire.training import Run
@@ -69,7 +71,7 @@ def headline(
     figures = [figure._replace(format=figure.format.replace(".1%", ".2%")) for figure in task.shown(metrics)]
     first = ", ".join(f"{f.title} {f.show(metrics[f.name])}" for f in figures if f.headline)
     noun = "sequence" if task.setup.per_step else "sample"  # In a signal, a sample would be one row.
-    parts = [f"{split} {first or 'data'} on {samples:,} {noun}{'s' * (samples != 1)}"]
+    parts = [f"{split} {first or 'data'} on {counted(samples, noun)}"]
     parts += [f"95% interval {interval[0]:.1%} to {interval[1]:.1%}"] if interval else []
     return ", ".join(parts + [f"{f.title} {f.show(metrics[f.name])}" for f in figures if not f.headline])
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fewfire._words import counted
 from fewfire.cli import _runs
 
 if TYPE_CHECKING:
@@ -155,7 +156,7 @@ def _describe(figures: dict[str, Any]) -> Iterator[str]:
         return f"{label:28}{few / samples:12,.0f}{all_ / samples:12,.0f}{ratio:>9}"
 
     yield (
-        f"{samples:,} samples, {1 - sparse['words_read'] / dense['words_read']:.1%} sparse; "
+        f"{counted(samples, 'sample')}, {1 - sparse['words_read'] / dense['words_read']:.1%} sparse; "
         f"{figures['lanes']} lanes, {figures['latency']} cycles of latency, {figures['stall']:.0%} stalls"
     )
     yield f"{'for each sample':28}{'sparse':>12}{'dense':>12}{'ratio':>9}"

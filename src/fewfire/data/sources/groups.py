@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from fewfire._schema import suggest
+from fewfire._words import counted
 from fewfire.data._files import natural, text_of
 from fewfire.data._settings import Settings
 from fewfire.data.formats.tables import key_of
@@ -180,7 +181,7 @@ def _groups_in(items: list[Item], split: str) -> set[str]:
 def _counted(groups: set[str]) -> str:
     names = sorted(groups, key=natural)
     listed = ", ".join(names[:6]) + (", ..." if len(names) > 6 else "")
-    return f"{len(names):,} group{'s' * (len(names) != 1)} ({listed})"
+    return f"{counted(len(names), 'group')} ({listed})"
 
 
 def _too_few(items: list[Item], trained: set[str], lacking: list[str], settings: Settings) -> str:

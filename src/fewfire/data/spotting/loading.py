@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fewfire._words import counted
 from fewfire.data._settings import NOT_OF_SPOTTING, Settings
 from fewfire.data.batches.samples import Samples
 from fewfire.data.encoding import causal, mel
@@ -149,7 +150,7 @@ def _read(items: list[Item], settings: Settings, as_levels: bool) -> _Words:
     store = Store(rows())
     if silent:
         warnings.warn(
-            f"left out {len(silent):,} recordings that are silent, such as {silent[0]}", stacklevel=5
+            f"left out {counted(len(silent), 'silent recording')}, such as {silent[0]}", stacklevel=5
         )
     return _Words(store, np.array(labels), float(np.median(loudness or 0)), float(np.median(seconds or 0)))
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fewfire import data, nn
+from fewfire._words import counted
 from fewfire.data import Splits
 from fewfire.events import Events
 from fewfire.training.loop import delays, health, watchers
@@ -137,10 +138,10 @@ def _load(recipe: Recipe, progress: Progress | None, log: Log | None) -> Splits:
         raise ValueError(f"cannot resume: the recordings in {where} are not those that the run began with")
     if log:
         sizes = (_size(getattr(splits, name), name) for name in ("train", "validation", "test"))
-        count = len(splits.classes or splits.settings.targets)
-        what = "classes" if splits.classes else "target" + "s" * (count != 1)
+        classes, targets = len(splits.classes), len(splits.settings.targets)
+        what = f"{classes:,} class{'es' * (classes > 1)}" if classes else counted(targets, "target")
         edition = f" ({splits.edition})" if splits.edition else ""
-        log(f"data: {recipe.data.source}{edition}, {count:,} {what}; {', '.join(sizes)}")
+        log(f"data: {recipe.data.source}{edition}, {what}; {', '.join(sizes)}")
     if len(splits.validation) == 0:
         idle = ", and train.patience cannot stop it" * bool(recipe.train.patience)
         warnings.warn(f"there is no validation data, so the run keeps its last epoch{idle}", stacklevel=4)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fewfire._words import counted
+
 PLOT = (3.4, 2.6)  # Inches, such that three plots fill the page's width.
 WIDE = (10.5, 2.2)
 _STYLE: Any = {
@@ -26,7 +28,7 @@ def fill(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    environment.filters |= {"percent": "{:.1%}".format, "whole": "{:,.0f}".format}
+    environment.filters |= {"percent": "{:.1%}".format, "whole": "{:,.0f}".format, "counted": counted}
     return environment.get_template(template).render(values)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fewfire._atomic import write_atomically
+from fewfire._words import counted
 from fewfire.tasks import Task
 from fewfire.training._train import recipe_of
 from fewfire.training.loop.watchers import Log
@@ -82,7 +83,8 @@ def sweep(
             len(planned),
         )
         if log:
-            log(f"sweep: {len(planned):,} runs in {home}, {len(due):,} still to train, {jobs} at a time")
+            runs = counted(len(planned), "run")
+            log(f"sweep: {runs} in {home}, {len(due):,} still to train, {jobs} at a time")
         failed, told = {}, set[str]()
         ends = workers.train_all(due, home, jobs, threads=max(cores // jobs, 1))
         for count, (trial, outcome) in enumerate(ends, len(planned) - len(due) + 1):
