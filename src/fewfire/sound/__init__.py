@@ -5,7 +5,7 @@ however the input is cut into chunks.
 """
 
 from fewfire.sound.detector import Detection, Detector, Report
-from fewfire.sound.front_end import Analysis, FrontEnd, follow, spectrum_tables
+from fewfire.sound.front_end import Analysis, FrontEnd, band_levels, follow, spectrum_tables
 from fewfire.sound.resampling import Resampler, Resampling
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Report",
     "Resampler",
     "Resampling",
+    "band_levels",
     "follow",
     "spectrum_tables",
 ]

@@ -48,6 +48,11 @@ class FrontEnd:
         return self.bands * (2 if self.spike else 1)
 
     @property
+    def dt(self) -> float:
+        """The seconds in a step."""
+        return self.hop / self.sample_rate
+
+    @property
     def tables(self) -> tuple[np.ndarray, int, np.ndarray]:
         """`window`, `size` and `filters`."""
         return spectrum_tables(self.width, self.sample_rate, self.bands, self.low, self.high)
@@ -75,18 +80,14 @@ class Analysis:
 
     def levels(self, samples: np.ndarray) -> np.ndarray:
         """The first part of `push`: the `[steps, bands]` levels in dB, before the offset."""
-        of, (window, size, filters) = self.front_end, self.front_end.tables
+        of = self.front_end
         joined = np.concatenate([self._recent, samples], dtype=np.float32)
         frames = np.lib.stride_tricks.sliding_window_view(joined, of.width)[
             of.hop - self._since_step :: of.hop
         ]
         self._recent = joined[-of.width :].copy()
         self._since_step = (self._since_step + len(samples)) % of.hop
-        power = np.empty((len(frames), of.bands), np.float32)
-        for start in range(0, len(frames), _BLOCK):
-            spectrum = np.fft.rfft(frames[start : start + _BLOCK] * window, size)
-            power[start : start + _BLOCK] = (spectrum.real**2 + spectrum.imag**2) @ filters
-        return 10 * np.log10(power + np.float32(10 ** (of.floor / 10)))
+        return band_levels(frames, of.tables, of.floor)
 
     def adapted(self, levels: np.ndarray) -> np.ndarray:
         """The second part of `push`: those levels, less the offset."""
@@ -99,6 +100,16 @@ class Analysis:
             [0, of.adapt], [1, of.adapt - 1], levels - of.mean, 0, [self._offset]
         )
         return levels - offsets.astype(np.float32)
+
+
+def band_levels(frames: np.ndarray, tables: tuple[np.ndarray, int, np.ndarray], floor: float) -> np.ndarray:
+    """The `[steps, bands]` levels in dB of `[steps, width]` samples. The tables are `spectrum_tables`."""
+    window, size, filters = tables
+    power = np.empty((len(frames), filters.shape[1]), np.float32)
+    for start in range(0, len(frames), _BLOCK):
+        spectrum = np.fft.rfft(frames[start : start + _BLOCK] * window, size)
+        power[start : start + _BLOCK] = (spectrum.real**2 + spectrum.imag**2) @ filters
+    return 10 * np.log10(power + np.float32(10 ** (floor / 10)))
 
 
 def follow(z: np.ndarray, held: np.ndarray) -> np.ndarray:

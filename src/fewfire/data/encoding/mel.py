@@ -8,9 +8,8 @@ import numpy as np
 
 from fewfire.data._settings import MAX_STEPS, Settings
 from fewfire.data.formats.audio import check_size
-from fewfire.sound import spectrum_tables
+from fewfire.sound import band_levels, spectrum_tables
 
-_BLOCK = 4096  # Frames transformed at a time, which bounds memory.
 _MARGIN = 0.02  # Seconds that trimming leaves at each end. More keeps a softer onset, and more silence.
 # In a noisy clip no step is `trim` dB below the loudest. So the quietest fifth of a clip is taken for its
 # background, and a step must have four times that power (6 dB), unless it is within 10 dB of the loudest.
@@ -21,8 +20,8 @@ _DIFFERENCE_GAINS = 2.0, 0.75  # In speech at steps of 20 ms, these make both ab
 
 def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
     """`[T, bands]` levels in dB. Frame t is the window that ends with step t, so it never looks ahead."""
-    window, size, filters = analysis_of(settings)
-    hop, width = round(settings.dt * settings.sample_rate), len(window)
+    tables = analysis_of(settings)
+    hop, width = round(settings.dt * settings.sample_rate), len(tables[0])
     check_size(len(wave) * settings.sample_rate // rate)
     if rate != settings.sample_rate:
         from scipy.signal import resample_poly
@@ -37,11 +36,7 @@ def log_mel(wave: np.ndarray, rate: int, settings: Settings) -> np.ndarray:
     hop = min(hop, len(wave) + width)  # Any longer step ends in the same silence, and only costs memory.
     padded = np.concatenate([np.zeros(width, np.float32), wave, np.zeros(hop, np.float32)], dtype=np.float32)
     frames = np.lib.stride_tricks.sliding_window_view(padded, width)[hop::hop][:steps]
-    power = np.empty((steps, settings.bands), np.float32)
-    for start in range(0, steps, _BLOCK):
-        spectrum = np.fft.rfft(frames[start : start + _BLOCK] * window, size)
-        power[start : start + _BLOCK] = (spectrum.real**2 + spectrum.imag**2) @ filters
-    return 10 * np.log10(power + np.float32(10 ** (settings.floor / 10)))
+    return band_levels(frames, tables, settings.floor)
 
 
 def trimmed(levels: np.ndarray, settings: Settings) -> np.ndarray:
@@ -57,15 +52,25 @@ def trimmed(levels: np.ndarray, settings: Settings) -> np.ndarray:
         )
     loud = np.flatnonzero(power >= least)
     if settings.pause:
-        sounds = np.split(loud, np.flatnonzero((np.diff(loud) - 1) * settings.dt >= settings.pause) + 1)
-        loud = max(sounds, key=lambda steps: np.sqrt(power[steps]).sum())  # By power, a click could win.
+        loud = strongest_sound(power, loud, settings.pause, settings.dt)
     margin = round(_MARGIN / settings.dt)
     return levels[max(loud[0] - margin, 0) : loud[-1] + margin + 1]
 
 
+def strongest_sound(power: np.ndarray, loud: np.ndarray, pause: float, dt: float) -> np.ndarray:
+    """Divides the steps `loud` wherever `pause` seconds lie between two, and gives the strongest part."""
+    sounds = np.split(loud, np.flatnonzero((np.diff(loud) - 1) * dt >= pause) + 1)
+    return max(sounds, key=lambda steps: np.sqrt(power[steps]).sum())  # By power, a click could win.
+
+
 def in_frames(levels: np.ndarray, frames: int) -> np.ndarray:
     """So many rows, read at even distances by linear interpolation, as augmentation reads them."""
-    times = ((np.arange(frames) + 0.5) * (len(levels) / frames) - 0.5).clip(0, len(levels) - 1)
+    return rows_at(levels, (np.arange(frames) + 0.5) * (len(levels) / frames) - 0.5)
+
+
+def rows_at(levels: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Interpolates between rows. Beyond either end, that end's row is repeated."""
+    times = times.clip(0, len(levels) - 1)
     before = times.astype(np.int64)
     late, after = (times - before).astype(np.float32)[:, None], np.minimum(before + 1, len(levels) - 1)
     return levels[before] + late * (levels[after] - levels[before])

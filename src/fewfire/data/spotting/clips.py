@@ -1,13 +1,14 @@
 """Reads words and noise, and finds where in its clip a word lies."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from fewfire.data._files import naming
+from fewfire.data.encoding import mel
 from fewfire.data.formats import audio
 from fewfire.sound import FrontEnd, Resampler
 
@@ -50,7 +51,7 @@ def power_of(levels: np.ndarray) -> np.ndarray:
 
 def words_in(wave: np.ndarray, front_end: FrontEnd, is_keyword: bool) -> Iterator[Word]:
     """The one word of a clip, or the pieces of other speech. Digital silence has none."""
-    hop, dt = front_end.hop, front_end.hop / front_end.sample_rate
+    hop, dt = front_end.hop, front_end.dt
     pieces = 1 if is_keyword else -(-len(wave) // round(LONGEST_WORD * front_end.sample_rate))
     for piece in np.array_split(wave, pieces):
         if np.ptp(piece) > 0:
@@ -63,7 +64,5 @@ def words_in(wave: np.ndarray, front_end: FrontEnd, is_keyword: bool) -> Iterato
 def _extent(power: np.ndarray, dt: float) -> tuple[int, int]:
     background = _ABOVE_BACKGROUND * np.sort(power)[int(_BACKGROUND * len(power))]
     least = max(_BELOW_PEAK * power.max(), min(background, _ALWAYS_KEPT * power.max()))
-    loud = np.flatnonzero(power >= least)
-    sounds: Sequence[np.ndarray] = np.split(loud, np.flatnonzero((np.diff(loud) - 1) * dt >= _PAUSE) + 1)
-    word = max(sounds, key=lambda steps: np.sqrt(power[steps]).sum())  # By power, a click could win.
+    word = mel.strongest_sound(power, np.flatnonzero(power >= least), _PAUSE, dt)
     return int(word[0]), int(word[-1]) + 1

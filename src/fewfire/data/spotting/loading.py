@@ -128,7 +128,7 @@ def _read(items: list[Item], settings: Settings, as_levels: bool) -> _Words:
     from tqdm import tqdm
 
     front_end, numbers = causal.front_end(settings), {name: k for k, name in enumerate(settings.classes)}
-    dt, other = front_end.hop / front_end.sample_rate, len(numbers)
+    dt, other = front_end.dt, len(numbers)
     labels, loudness, seconds, silent = [], [], [], []
 
     def rows() -> Iterator[tuple[np.ndarray, ...]]:

@@ -25,7 +25,7 @@ def _ripples(bands: int) -> np.ndarray:
 
 def made_up(front_end: FrontEnd, steps: int) -> list[np.ndarray]:
     """`[steps, bands]` levels in dB: steady and swelling hiss, clatter, and notes; always the same."""
-    random, dt = np.random.default_rng(0), front_end.hop / front_end.sample_rate
+    random, dt = np.random.default_rng(0), front_end.dt
     # Real noise gives the flicker of each band from step to step, which is larger in the narrow ones.
     white = levels_of(random.standard_normal(8 * steps * front_end.hop, np.float32), front_end)[1:]
     white -= white.mean(0)

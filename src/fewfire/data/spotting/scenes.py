@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fewfire.data._settings import Settings
+from fewfire.data.encoding import mel
 from fewfire.data.encoding.store import Store
 from fewfire.data.spotting import noises
 from fewfire.data.spotting.clips import NEPERS, power_of
@@ -40,7 +41,7 @@ class Scenes:
 
     @property
     def dt(self) -> float:
-        return self.front_end.hop / self.front_end.sample_rate
+        return self.front_end.dt
 
     @property
     def steps(self) -> int:
@@ -106,10 +107,7 @@ class Scenes:
             -1, 1
         )
         new = np.concatenate([[0], ((old[1:] - old[:-1]) * pace).cumsum()])
-        times = np.interp(np.arange(max(round(new[-1]), 1)), new, old).clip(0, len(levels) - 1)
-        before = times.astype(np.intp)
-        early, late = levels[before], levels[np.minimum(before + 1, len(levels) - 1)]
-        levels = early + (times - before).astype(np.float32)[:, None] * (late - early)
+        levels = mel.rows_at(levels, np.interp(np.arange(max(round(new[-1]), 1)), new, old))
         levels = levels @ self._warps[random.integers(_WARPS)]
         levels += noises.colouring(random, settings.bands, settings.colour)
         masked = int(random.random() * (settings.drop * settings.bands + 1))

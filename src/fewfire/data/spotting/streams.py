@@ -62,7 +62,7 @@ class Mixer:
     def __init__(
         self, front_end: FrontEnd, background: Sequence[np.ndarray], snr: float, loudness: float, seed: int
     ) -> None:
-        self.front_end, self.dt = front_end, front_end.hop / front_end.sample_rate
+        self.front_end, self.dt = front_end, front_end.dt
         self.random = np.random.default_rng(seed)
         self._background, self._snr, self._loudness, self._turn = background, snr, loudness, 0
 
