@@ -9,6 +9,7 @@ from fewfire.data._load import groups_in as groups_in
 from fewfire.data._load import unseen as unseen
 from fewfire.data._propose import propose
 from fewfire.data._settings import FITTED as FITTED
+from fewfire.data._settings import MAX_CLASSES as MAX_CLASSES
 from fewfire.data._settings import MAX_STEPS as MAX_STEPS
 from fewfire.data._settings import OWN_SOURCES as OWN_SOURCES
 from fewfire.data._settings import SOURCES, Settings

@@ -13,6 +13,7 @@ from fewfire._schema import Names, key, suggest
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 MAX_STEPS = 1_000_000
 MAX_INPUTS = 2**26
+MAX_CLASSES = 2000  # The confusion matrix grows with the square.
 _MOST_LAG = 10_000
 # The settings that `load` fills in from the data where they are left empty.
 FITTED = (

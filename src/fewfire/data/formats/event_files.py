@@ -4,6 +4,7 @@ import contextlib
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -110,29 +111,38 @@ def _read_hdf5(path: Path, columns: tuple[str, ...], transposed: bool = False) -
     """MATLAB writes its arrays `transposed`, with their axes in the opposite order."""
     import h5py
 
+    with opened_hdf5(path) as file:
+        nodes = [file]
+        file.visititems(lambda _, node: nodes.append(node))
+        arrays = [node for node in nodes if isinstance(node, h5py.Dataset)]
+        found = [node for node in nodes if isinstance(node, h5py.Group) and has_events(node)]
+        found += [array for array in arrays if has_events(array.dtype.names or ())]
+        found = found or [array for array in arrays if array.ndim == 2 and array.size != 1]
+        found = found or [array for array in arrays if array.ndim > 2]
+        if len(found) != 1:
+            names = [node.name for node in found or arrays][:12]
+            raise ValueError(f"expected one group or table with t, x and perhaps y and p, found {names}")
+        (node,) = found
+        if isinstance(node, h5py.Dataset):
+            array = contents_of(node).T if transposed else contents_of(node)
+            return _from_arrays({node.name.split("/")[-1]: array}, columns, stated_unit([node, file]))
+        fields = {a.name.split("/")[-1]: a for a in arrays if a.parent == node}
+        times = [array for name, array in fields.items() if field_of(name)[0] == "t"]
+        values = {name: contents_of(array) for name, array in fields.items() if field_of(name)[0]}
+        return recording_of(values, stated_unit([*times, node, file]))
+
+
+@contextlib.contextmanager
+def opened_hdf5(path: Path) -> Iterator[Any]:
+    """Whatever goes wrong in reading it becomes a `ValueError`."""
+    import h5py
+
     with contextlib.suppress(ImportError):
-        import hdf5plugin  # noqa: F401  Importing it registers the compression that some camera data sets use.
+        import hdf5plugin  # noqa: F401  Importing it registers the compression that some data sets use.
 
     try:
         with h5py.File(path, "r") as file:
-            nodes = [file]
-            file.visititems(lambda _, node: nodes.append(node))
-            arrays = [node for node in nodes if isinstance(node, h5py.Dataset)]
-            found = [node for node in nodes if isinstance(node, h5py.Group) and has_events(node)]
-            found += [array for array in arrays if has_events(array.dtype.names or ())]
-            found = found or [array for array in arrays if array.ndim == 2 and array.size != 1]
-            found = found or [array for array in arrays if array.ndim > 2]
-            if len(found) != 1:
-                names = [node.name for node in found or arrays][:12]
-                raise ValueError(f"expected one group or table with t, x and perhaps y and p, found {names}")
-            (node,) = found
-            if isinstance(node, h5py.Dataset):
-                array = contents_of(node).T if transposed else contents_of(node)
-                return _from_arrays({node.name.split("/")[-1]: array}, columns, stated_unit([node, file]))
-            fields = {a.name.split("/")[-1]: a for a in arrays if a.parent == node}
-            times = [array for name, array in fields.items() if field_of(name)[0] == "t"]
-            values = {name: contents_of(array) for name, array in fields.items() if field_of(name)[0]}
-            return recording_of(values, stated_unit([*times, node, file]))
+            yield file
     except (OSError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(f"cannot be read as HDF5: {error}") from None
 

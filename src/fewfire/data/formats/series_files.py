@@ -82,18 +82,13 @@ def _text(value: Any) -> str:
 def _read_hdf5(path: Path, given: Sequence[str]) -> Columns:
     import h5py
 
-    try:
-        with h5py.File(path, "r") as file:
-            nodes: list[Any] = []
-            file.visititems(lambda _, node: nodes.append(node))
-            found = [node for node in nodes if isinstance(node, h5py.Dataset) and node.shape]
-            short = Counter(node.name.split("/")[-1] for node in found)
-            named = {
-                (n if short[n := node.name.split("/")[-1]] == 1 else node.name[1:]): node for node in found
-            }
-            stated = found[0].attrs.get("columns", ()) if len(found) == 1 else ()
-            arrays = {name: event_files.contents_of(node) for name, node in named.items()}
-            units = {name: event_files.stated_unit([node]) for name, node in named.items()}
-            return _from_arrays(arrays, given or list(map(_text, stated)), units)
-    except (OSError, KeyError, RuntimeError, TypeError) as error:
-        raise ValueError(f"cannot be read as HDF5: {error}") from None
+    with event_files.opened_hdf5(path) as file:
+        nodes: list[Any] = []
+        file.visititems(lambda _, node: nodes.append(node))
+        found = [node for node in nodes if isinstance(node, h5py.Dataset) and node.shape]
+        short = Counter(node.name.split("/")[-1] for node in found)
+        named = {(n if short[n := node.name.split("/")[-1]] == 1 else node.name[1:]): node for node in found}
+        stated = found[0].attrs.get("columns", ()) if len(found) == 1 else ()
+        arrays = {name: event_files.contents_of(node) for name, node in named.items()}
+        units = {name: event_files.stated_unit([node]) for name, node in named.items()}
+        return _from_arrays(arrays, given or list(map(_text, stated)), units)

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 
 from fewfire.data._files import natural, text_of
-from fewfire.data._settings import Settings
+from fewfire.data._settings import MAX_CLASSES, Settings
 from fewfire.data.batches.samples import Samples
 from fewfire.data.encoding.mel import fit_levels
 from fewfire.data.encoding.store import Store
@@ -16,7 +16,6 @@ from fewfire.data.series.reading import Recordings
 from fewfire.data.series.scaling import fit_columns, standardised
 from fewfire.data.sources.own import warn_of_slips
 
-_MOST_CLASSES = 2000
 _MOST_REPEATED = 2**28  # Steps. Each window is stored by itself, so an overlap is stored again.
 _MOST_WINDOWS = 2**22  # Each is an entry in several lists, and takes some microseconds to make.
 
@@ -63,7 +62,7 @@ def fitted(found: Recordings, pieces: list[Piece]) -> Settings:
         raise ValueError(f"found no label{column} in {first.second or first.path}, nor in any other file")
     if not settings.classes and (first.listed or settings.targets_from != "list"):
         warn_of_slips(classes, "the labels")
-    if len(classes) > _MOST_CLASSES:
+    if len(classes) > MAX_CLASSES:
         raise ValueError(
             f'found {len(classes):,} different labels; if they are numbers, set task.kind = "regress"'
         )

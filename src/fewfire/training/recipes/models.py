@@ -10,7 +10,7 @@ import torch
 
 from fewfire import nn, surrogate
 from fewfire.connections import Delays, Matrix
-from fewfire.data import Batch
+from fewfire.data import MAX_CLASSES, Batch
 from fewfire.training.recipes.cells import CELLS, DELTA, FIRING, SPIKING
 from fewfire.training.recipes.connections import MATRIX
 from fewfire.training.recipes.model_settings import ModelSettings
@@ -19,7 +19,6 @@ from fewfire.training.recipes.registry import REQUIRED, arguments
 from fewfire.training.recipes.wiring import Wired, count_weights, features_of, outline, size_key, wire
 
 MAX_WEIGHTS = 2**32
-MAX_CLASSES = 2000  # The confusion matrix grows with the square.
 
 _SURROGATES: dict[str, Any] = {
     "boxcar": surrogate.Boxcar,
