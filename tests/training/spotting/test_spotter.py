@@ -8,6 +8,7 @@ import queue
 import sys
 import threading
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -175,3 +176,11 @@ def test_a_recipe_for_own_words_moves_with_its_folders(fewfire, tmp_path):
 def test_a_spotter_that_could_never_listen_is_not_trained(recipe, tmp_path):
     with pytest.raises(ValueError, match="set bidirectional = false"):
         train(recipe, tmp_path, changes={"cell": "lif", "bidirectional": True})
+
+
+def test_a_spotter_of_version_1_with_a_convolution_a_norm_and_delays_predicts_as_it_did(tmp_path):
+    saved = Path(__file__).parents[1] / "runs" / "version1-spotter"
+    run = load_run(saved, backend="reference")
+    (predicted,) = run.predict(words.save(tmp_path / "rise.wav", words.spoken({0.6: "rise"}, 1)))
+    np.testing.assert_allclose(predicted, np.loadtxt(saved / "predicted.txt"), rtol=0, atol=1e-4)
+    assert run.task.detector.threshold == 0.36
