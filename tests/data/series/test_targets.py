@@ -226,3 +226,11 @@ def test_an_augmented_window_is_not_padded_to_the_steps_of_its_recording(target_
     settings = Settings.of("digits", classes=["0", "1"], window_steps=10, drop=0.1, target_type=target_type)
     x, lengths, _ = load(settings, only=["train"]).train.augmented(0, 0).batch([0, 1])
     assert settings.steps == 30 and len(x) == 10 and lengths.tolist() == [10, 10]
+
+
+def test_windows_with_a_target_for_each_step_cannot_be_centred(tmp_path):
+    for name in "a", "b":
+        (tmp_path / name).mkdir()
+        soundfile.write(tmp_path / name / "0.wav", np.zeros(800), 16000)
+    with pytest.raises(ValueError, match="use adapt"):
+        load(Settings.of("audio", center=True, window_steps=2, target_type="step-classes"), tmp_path)

@@ -30,7 +30,7 @@ def load(
     items: list[Item], settings: Settings, wanted: Collection[str]
 ) -> tuple[dict[str, Samples], Settings]:
     """`items` have their groups, and no more splits than the data set gives them."""
-    _check_augmentation(settings)
+    _check_combines(settings)
     if cutting.needs_split_in_time(items, settings):
         settings = dataclasses.replace(settings, split_in_time=True)
     shares = cutting.lacking_splits(items, settings) if settings.split_in_time else {}
@@ -78,11 +78,16 @@ def unseen(path: Path, settings: Settings, by_group: bool = True) -> list[Unseen
     return parts
 
 
-def _check_augmentation(settings: Settings) -> None:
+def _check_combines(settings: Settings) -> None:
     # A window of one class may be moved, but only once it has been cut at the times of its labels.
     moving = MOVE_IN_TIME if settings.per_step else ("trim",) if settings.targets_from != "list" else ()
     if name := next((name for name in moving if getattr(settings, name)), None):
         raise ValueError(f"{name} would move the inputs away from the targets of their steps; set {name} = 0")
+    if settings.center and settings.per_step and settings.window_steps:
+        raise ValueError(
+            "center would move each window by its own mean in training, and a whole recording by one mean "
+            "in prediction; set center = false, and use adapt to take away the loudness"
+        )
     if settings.stride > settings.window_steps:
         warnings.warn(
             f"stride = {settings.stride} is longer than window_steps = {settings.window_steps}, so "
