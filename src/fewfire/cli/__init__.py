@@ -97,9 +97,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except _USER_ERRORS as error:
         if _is_closed_pipe(error):  # The reader, such as `head`, has seen enough.
-            os.dup2(
-                os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-            )  # Python flushes again as it exits.
+            # Python flushes the output again as it exits, which must not fail too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         if os.environ.get("FEWFIRE_TRACEBACK"):
             raise

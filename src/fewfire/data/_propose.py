@@ -95,9 +95,8 @@ def _with_targets(folder: Path, source: str, given: dict[str, Any], may_group: b
             found = {name: value for name, value in found.items() if name not in MOVE_IN_TIME}
         if settings.is_audio and "window" not in given and timing:
             found["window"] = max(2 * found["dt"], _LEAST_WINDOW / found["sample_rate"])
-    named = {
-        name: found[name] for name in ("targets", "signals") if found.get(name)
-    }  # As the files spell them.
+    # The columns keep the files' spelling, even where the user has typed another.
+    named = {name: found[name] for name in ("targets", "signals") if found.get(name)}
     return proposal.with_windows(items, Settings.of(source, **found | given | named), given)
 
 

@@ -161,9 +161,8 @@ def _work(pipe: Any, rank: int, workers: int, port: int, threads: int, timeout: 
 
 
 def _loopback_interface() -> str:
-    if (
-        sys.platform == "win32"
-    ):  # Gloo goes by the name that Windows shows its users, which Python does not give.
+    # Gloo goes by the name that Windows shows its users, which Python does not give.
+    if sys.platform == "win32":
         return "Loopback Pseudo-Interface 1"
     return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
 

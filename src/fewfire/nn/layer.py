@@ -109,10 +109,8 @@ class Layer(base.SequenceModule):
     reverse: "Layer"  # The other direction, if it is bidirectional.
     _decays: Mapping[str, str] = {}  # The names under which the cell reads time constants, as decays.
     _quiet_cell: Cell | None = None  # A built-in one, which is known to draw no noise.
-    _tried: tuple[Any, bool] = (
-        None,
-        False,
-    )  # The cell and settings that were last tried, and whether they drew.
+    # The cell and settings that were last tried, and whether they drew noise.
+    _tried: tuple[Any, bool] = None, False
 
     def __init__(
         self,

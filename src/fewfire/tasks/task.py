@@ -28,11 +28,11 @@ class Figure(NamedTuple):
         '0.26 m'
     """
 
-    name: str  # Its key in `Task.metrics`. A run reports it as test_NAME and validation_NAME.
+    name: str
     title: str
     format: str = "{:.4g}"
-    higher: bool = True  # Whether more is better.
-    headline: bool = True  # Whether each epoch's line and the learning curves have it.
+    higher: bool = True
+    headline: bool = True
 
     def show(self, value: float | None) -> str:
         """Formats a value of this metric.
@@ -64,13 +64,13 @@ class Setup(NamedTuple):
         13.0
     """
 
-    names: tuple[str, ...] = ()  # Of the classes, or of the columns of numbers.
+    names: tuple[str, ...] = ()
     per_step: bool = False
-    mean: tuple[float, ...] = ()  # A number in the data's units is mean + deviation * target.
+    mean: tuple[float, ...] = ()
     deviation: tuple[float, ...] = ()
     training: bool = False
-    smoothing: float = 0.0  # The share of each label that is spread over all classes.
-    dt: float = 0.0  # Seconds in a step.
+    smoothing: float = 0.0
+    dt: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -148,10 +148,8 @@ class Task:
         (tensor(1.), {'mae': 2.0})
     """
 
-    kind: ClassVar[str]  # Its name in a recipe; by default that of the class.
-    reads: ClassVar[str] = (
-        "class"  # The targets that it needs: "class", "step-classes", "numbers" or "words".
-    )
+    kind: ClassVar[str]
+    reads: ClassVar[str] = "class"
     figures: ClassVar[tuple[Figure, ...]] = ()
     setup: ClassVar[Setup] = Setup()  # `on` sets it for a copy.
 

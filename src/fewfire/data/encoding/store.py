@@ -51,9 +51,8 @@ class Store:
             self._types.append(tuple(vector.dtype for vector in row))
             for vector in row:
                 spans.append((sink.tell(), vector.size, vector.itemsize))
-                sink.write(
-                    vector.tobytes() + bytes(-vector.nbytes % 8)
-                )  # Padding keeps the next one aligned.
+                # Padding keeps the next one aligned.
+                sink.write(vector.tobytes() + bytes(-vector.nbytes % 8))
             if sink is memory and memory.tell() > MEMORY_LIMIT:
                 self._own(scratch_file()).write(memory.getbuffer())
                 memory = io.BytesIO()

@@ -28,7 +28,6 @@ _WORDS = (
 )
 _NOUNS = ("label", "labels", "target", "targets", "annotation", "annotations")
 _ENDINGS = ["", *(mark + noun for mark in "_.-" for noun in _NOUNS)]
-_TABLES_TRIED = 20  # A folder may hold thousands of tables, too many to read in search of a list.
 
 
 def suffixes_of(settings: Settings) -> Collection[str]:
@@ -78,7 +77,7 @@ def _tables_in(folder: Path) -> list[Path]:
         folder = below[0]
     # A list tends to have a name unlike the many recordings beside it.
     shapes = Counter(re.sub("[0-9]+", "", table.name) for table in tables)
-    return sorted(tables, key=lambda table: shapes[re.sub("[0-9]+", "", table.name)])[:_TABLES_TRIED]
+    return sorted(tables, key=lambda table: shapes[re.sub("[0-9]+", "", table.name)])[: own.TABLES_TRIED]
 
 
 def _list_in(path: Path) -> Table | None:
@@ -151,7 +150,7 @@ def _second_name(name: str, pair: tuple[str, ...]) -> str:
 
 def _usual_pair(items: list[Item], root: Path) -> tuple[str, ...]:
     """The usual way of naming under which most files are a recording with its targets, or its targets."""
-    asked = [item.name for item in items[:_TABLES_TRIED]]
+    asked = [item.name for item in items[: own.TABLES_TRIED]]
     suffixes = dict.fromkeys(os.path.splitext(name)[1] for name in asked)
     endings = itertools.product(suffixes, _ENDINGS, series_files.SUFFIXES)
     candidates = [

@@ -80,9 +80,8 @@ def read(items: list[Item], settings: Settings, fit: bool = False, targets: bool
     if settings.is_series:
         found.store = Store(series())
         return found
-    if (
-        settings.window_steps or settings.per_step
-    ):  # A recording that is far longer than the rest is no fault.
+    # With windows, or a target for each step, a recording that is far longer than the rest is no fault.
+    if settings.window_steps or settings.per_step:
         settings = dataclasses.replace(settings, max_steps=settings.max_steps or MAX_STEPS)
     found.store, found.settings = encode_all(items, settings, fit)
     for row, item in enumerate(items):

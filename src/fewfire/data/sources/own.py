@@ -23,7 +23,7 @@ PATH = "path filepath relativepath file filename wav audio recording clip fname 
 LABEL = "label classname class category word keyword command intent target labels classid"
 SPLIT = "split set subset partition"
 MOST_WRAPPERS = 8  # Archives add folders that hold one folder. The limit ends a circle of links.
-_TABLES_TRIED = 20  # A class may be thousands of CSVs of events, too many to read in search of a listing.
+TABLES_TRIED = 20  # A folder may hold thousands of tables, too many to read in search of a listing.
 _ALL_SUFFIXES = frozenset({*audio.SUFFIXES, *event_files.SUFFIXES, *digits.IMAGE_SUFFIXES})
 
 
@@ -110,7 +110,7 @@ def _recordings(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def _holds_class(folder: Path, suffixes: Collection[str]) -> bool:
-    listed = any(_is_listing(path) for path in files(folder, (".csv", ".tsv"))[:_TABLES_TRIED])
+    listed = any(_is_listing(path) for path in files(folder, (".csv", ".tsv"))[:TABLES_TRIED])
     return not listed and bool(_recordings(folder, suffixes)) and len(folders(folder)) < 2
 
 

@@ -12,9 +12,7 @@ from fewfire.events import Events
 from fewfire.training.recipes.registry import Entry, Registry, keywords_of
 
 # The traits of a cell. A key that serves only some cells names, in its `only`, their traits or the cells.
-FIRING = (
-    "firing"  # It is an `nn.Layer` that emits events, so it takes any connection, a norm and a surrogate.
-)
+FIRING = "firing"  # It is an `nn.Layer` that emits events, and takes any connection, norm and surrogate.
 SPIKING = "spiking"  # It has a recurrence and a bias only on request, and its firing rate is calibrated.
 THRESHOLD = "threshold"  # The potential at which it fires is the recipe's to set.
 LEAKY = "leaky"  # Its potential decays by beta, and is reset by a spike.
