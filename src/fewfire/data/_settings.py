@@ -170,7 +170,8 @@ class Settings:
     """With `trim`, for clips of one word, splits the clip at pauses of this many seconds and keeps the
     strongest sound."""
     center: bool = key(False, "move each clip's own mean level to the data's", only=_AUDIO, named=True)
-    """Moves each clip's own mean level to `mean`, after augmentation. This needs the whole clip."""
+    """Moves each clip's own mean level to `mean`, after augmentation. This needs the whole clip, so it
+    does not combine with windows that have a target for each step."""
     adapt: float = key(
         0.0, "take away each band's running mean over so many seconds; 0 not to", (0, 1e3), _AUDIO, True
     )

@@ -74,6 +74,8 @@ class TrainSettings:
     new_head: bool = key(False, "with start_from: a fresh readout, even for the same classes or targets")
     """With `start_from`, draws a fresh readout even for the same classes or targets."""
     freeze: tuple[int, ...] = key((), "the layers, numbered from 0, that are not trained", (0, 2**16))
+    """The layers that are not trained. They are numbered from 0 among the model's modules, as the report
+    numbers them, so a pool counts as one."""
     delay_learning_rate: float = key(0.1, "the delays' own, at its peak; 0 keeps them", (0.0, 1e6), _DELAYED)
     """The peak learning rate of the [delays](recipes.md#delays), in steps. 0 keeps them as they were
     drawn."""
