@@ -80,5 +80,8 @@ def _describe_task(recipe: Any) -> None:
     )
     if data.window_steps:
         _runs.say(f"training is on windows of {data.window_steps:,} steps, cut after the data is split")
+    if data.rotate:
+        mirrored = f", and mirrors it by negating {', '.join(data.flip)}" * bool(data.flip)
+        _runs.say(f"augmentation turns the sensor by up to {data.rotate:g} degrees{mirrored}")
     if data.split_in_time:
         _runs.say("the recordings are few, so the end of each is held out")

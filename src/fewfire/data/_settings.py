@@ -208,6 +208,10 @@ class Settings:
     """Augmentation turns all triples named like `ax`, `ay` and `az` about one random axis, by up to this many
     degrees."""
 
+    flip: Names = key((), "augmentation: negate these signals in half of the samples", (), _SERIES, True)
+    """Augmentation negates these signals, all together, in half of the samples. Moving a watch to the other
+    wrist mirrors it along x, which negates `ax` and, of a gyroscope, `wy` and `wz`."""
+
     signals: Names = key((), "the input columns; empty for all that hold numbers", (), _SERIES, True)
     """The input columns. Empty takes all that hold numbers, except for the time, a row counter, the group,
     labels and the targets."""
@@ -343,6 +347,10 @@ class Settings:
         names = list(self.signals)[:12]
         if names and self.rotate and 3 not in map(len, self.vectors):
             raise ValueError(f"rotate needs three signals named like ax, ay and az, got {names}")
+        if names and (unknown := [name for name in self.flip if name not in self.signals]):
+            raise ValueError(
+                f"flip names {unknown[0]!r}, which is no signal; {suggest(unknown[0], self.signals)}"
+            )
         if names and self.magnitudes and not self.vectors:
             raise ValueError(f"magnitudes needs signals named like ax, ay and az, or I and Q, got {names}")
         if self.window_steps and max(self.lags, default=0) >= self.window_steps:
@@ -454,7 +462,7 @@ class Settings:
     @property
     def is_augmented(self) -> bool:
         amounts = (self.shift, self.stretch, self.jitter, self.drop, self.noise, self.gain)
-        return any((*amounts, self.colour, self.rotate))
+        return any((*amounts, self.colour, self.rotate, self.flip))
 
     @property
     def inputs(self) -> int:

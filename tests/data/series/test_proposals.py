@@ -5,7 +5,7 @@ import pytest
 import soundfile
 
 from fewfire.data import Settings, load, propose
-from tests.data.series.test_targets import noise, write
+from tests.data.series.test_targets import in_units, noise, write
 
 FILES = [f"{label}/{k}.wav" for label in ("no", "yes") for k in range(2)]
 LABELS = [name.split("/")[0] for name in FILES]
@@ -53,7 +53,7 @@ def test_a_note_in_a_list_of_tables_is_no_target(tmp_path):
     assert (settings.target_type, settings.magnitudes, settings.rotate, settings.gain) == (
         "class",
         True,
-        30,
+        50,
         0,
     )
 
@@ -107,3 +107,20 @@ def test_labels_that_differ_by_a_slip_get_a_warning(tmp_path):
     write(tmp_path / "log.csv", load=noise(40), label=["walk", "sit", "Walk", "sit"] * 10)
     with pytest.warns(UserWarning, match="count as two classes"):
         load(propose(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("sides", "flip"), [("left right " * 2, ("ax", "gy", "gz")), ("left left right right", ())]
+)
+def test_a_watch_worn_on_both_wrists_is_mirrored_unless_that_tells_the_class(sides, flip, tmp_path):
+    names = ["ax", "ay", "az", "gx", "gy", "gz"]
+    for k in range(4):
+        write(tmp_path / f"{k}.csv", **{name: noise(9, 6 * k + n) + 3 for n, name in enumerate(names)})
+    write(tmp_path / "list.csv", path=[f"{k}.csv" for k in range(4)], label=LABELS, side=sides.split())
+    splits = load(propose(tmp_path, rotate=0, gain=0, noise=0, stretch=0, magnitudes=False), tmp_path)
+    assert splits.settings.flip == flip
+    scale = splits.settings.signal_mean, splits.settings.signal_deviation
+    plain = in_units(splits.train[0][0], *scale)
+    ratios = (in_units(splits.train.augmented(0, epoch)[0][0], *scale) / plain for epoch in range(12))
+    signs = {tuple(row) for ratio in ratios for row in ratio.round(decimals=3).tolist()}
+    assert signs == {(1,) * 6, tuple(-1 if name in flip else 1 for name in names)}

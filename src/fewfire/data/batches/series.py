@@ -39,8 +39,8 @@ def _padded(clips: Sequence[np.ndarray], fill: float, dtype: type) -> np.ndarray
 
 
 def augment_signals(clip: np.ndarray, settings: Settings, draws: Sequence[float]) -> np.ndarray:
-    """`draws` are the sample's uniform numbers. Turning acts on the values in their own units."""
-    stretch, gain, noise, angle, height, azimuth, seed, *_ = draws
+    """`draws` are the sample's uniform numbers. Flips and turns act on the values in their own units."""
+    stretch, gain, noise, angle, height, azimuth, seed, side, *_ = draws
     if settings.stretch:
         places = np.arange(0, len(clip) - 1 + 1e-9, 1 / (1 + (2 * stretch - 1) * settings.stretch))
         before = places.astype(np.int64)
@@ -48,8 +48,12 @@ def augment_signals(clip: np.ndarray, settings: Settings, draws: Sequence[float]
         clip = clip[before] * (1 - share) + clip[after] * share
     if settings.gain:
         clip = clip * 10 ** ((2 * gain - 1) * settings.gain / 20)
+    mean, deviation = np.array(settings.signal_mean), np.array(settings.signal_deviation)
+    if settings.flip and side < 0.5:
+        clip = np.where(
+            [name in settings.flip for name in settings.signals], -clip - 2 * mean / deviation, clip
+        )
     if settings.rotate:
-        mean, deviation = np.array(settings.signal_mean), np.array(settings.signal_deviation)
         turn = _rotation(np.radians(settings.rotate) * angle, height, azimuth)
         axes = np.array([columns for columns in settings.vectors if len(columns) == 3])
         values = clip * deviation + mean

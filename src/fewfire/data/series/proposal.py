@@ -31,8 +31,9 @@ _MOST_CODES = 20  # Whole numbers with more different values than this are a qua
 _STEP_WINDOW, _CLASS_WINDOW = 64, 256
 _SHORTEST_STEP = {"events": 0.001, "audio": 0.01}  # Seconds. Shorter steps hold too little for their cost.
 # A sensor with three axes sits at another angle on each person, who also moves more or less, and at their own
-# pace. The amounts did best on the validation subjects of the smartwatch data; turning further did harm.
-_WORN, _PACED = {"magnitudes": True, "rotate": 30, "gain": 4, "noise": 0.2}, {"stretch": 0.3}
+# pace. The amounts did best on the smartwatch data's held-out training subjects; 90 degrees did harm.
+_WORN, _PACED = {"magnitudes": True, "rotate": 50, "gain": 4, "noise": 0.2}, {"stretch": 0.3}
+_GYROSCOPE = re.compile("[wg]_?x|gyr|rot|ang")
 _TRAINING_WINDOWS = 4000  # Windows overlap until there are about as many, but by no more than 7/8.
 
 
@@ -211,6 +212,18 @@ def step_of(item: Item, settings: Settings) -> float:
     return settings.dt
 
 
+def _mirrored(items: list[Item], settings: Settings) -> list[str]:
+    """The signals that change sign between the wrists, if a list says that both were used for each class.
+
+    A watch's x lies along the arm. A mirror negates that part of a force, and the other two of a rotation.
+    """
+    seen = {(item.label, cell.lower()) for item in items for cell in item.columns.values()}
+    if not all((item.label, side) in seen for item in items for side in ("left", "right")):
+        return []
+    triples = [[settings.signals[k] for k in columns] for columns in settings.vectors if len(columns) == 3]
+    return [name for x, y, z in triples for name in ((y, z) if _GYROSCOPE.match(x.lower()) else (x,))]
+
+
 def with_windows(items: list[Item], settings: Settings, given: dict[str, Any]) -> Settings:
     """Cuts long recordings, and picks the augmentation. It reads everything, so a fault is named now."""
     found = reading.read(list(finding.by_group(items, settings)), settings, fit=settings.is_series)
@@ -229,5 +242,5 @@ def with_windows(items: list[Item], settings: Settings, given: dict[str, Any]) -
         "whole": settings.per_step and window > 0,
     }
     if settings.is_series and settings.target_type != "numbers" and 3 in map(len, settings.vectors):
-        cut |= _WORN | ({} if settings.per_step else _PACED)
+        cut |= _WORN | {"flip": _mirrored(items, settings)} | ({} if settings.per_step else _PACED)
     return dataclasses.replace(settings, dt=found.settings.dt, **{k: given.get(k, v) for k, v in cut.items()})
