@@ -7,9 +7,11 @@
     python -m benchmarks accuracy surrogates --data DIR   # on validation data, since it picks a default
     python -m benchmarks accuracy delta      --data DIR   # Delta RNNs: accuracy and operations
     python -m benchmarks accuracy delta-time --data DIR   # the same models' time, sparse and dense
+    python -m benchmarks accuracy spotter    --data DIR   # the recipe keywords, against its floors
 
-DIR holds the folders nmnist, fsdd and speech_commands. Runs are kept under --runs and reused, so a stopped
-command goes on where it was. It fails if a target is missed.
+DIR holds the folders nmnist, fsdd and speech_commands, and for the spotter not_keywords with words and noise.
+Runs are kept under --runs and reused, so a stopped command goes on where it was. It fails if a target is
+missed.
 """
 
 import csv
@@ -224,9 +226,22 @@ def delta_time(arguments, output, rounds=9):
         add(cell, threshold, *spreads(fast), *spreads(dense), error.item())
 
 
+def spotter(arguments, output):
+    negatives = Path(arguments.data, "not_keywords")
+    folders = {"other": str(negatives / "words"), "background": str(negatives / "noise")}
+    columns = {"Hits": ".1%", "Other words": ".1%", "An hour in noise": ".1f", "All false alarms": ".0f"}
+    add = output.table({"Seed": "", **columns, "Delay": ".2f", "Threshold": ".2f"})
+    for seed in range(arguments.seeds):
+        run = finished(arguments, "keywords", seed, **folders)
+        figures = [run.metrics[f"test_{figure.name}"] for figure in run.task.figures]
+        add(seed, *figures)
+        hits, others, alarms, *_ = figures
+        output.target(f"seed {seed} within the floors", hits >= 0.75 and others <= 0.25 and alarms <= 12)
+
+
 TABLES = {
     table.__name__.replace("_", "-"): table
-    for table in (recipes, speakers, proposals, backends, surrogates, delta, delta_time)
+    for table in (recipes, speakers, proposals, backends, surrogates, delta, delta_time, spotter)
 }
 
 

@@ -94,6 +94,8 @@ def load(
     wanted = {only} if isinstance(only, str) else set(only)
     if not wanted <= set(SPLITS):
         raise ValueError(f"expected only to name splits among {SPLITS}, got {only!r}")
+    if (settings.background or settings.other) and not settings.is_spotting:
+        warnings.warn('background and other are used only by task.kind = "spot"', stacklevel=2)
     if settings.is_spotting:
         return _load_spotting(settings, path, wanted)
     items, settings = _recordings(settings, path)

@@ -74,6 +74,14 @@ def test_folders_among_the_words_are_no_keywords(listed, whistles, tmp_path, oth
     assert (settings.classes, len(said), len(background)) == (("fall", "rise"), 48, 3)
 
 
+def test_keywords_among_the_other_words_are_left_out(listed, whistles, tmp_path):
+    for word in "Rise", "hum":
+        words.save(tmp_path / word / "0.wav", np.zeros(8))
+    with pytest.warns(UserWarning, match="such as Rise/0.wav"):
+        said, _, _ = listed(whistles / "words", other=str(tmp_path))
+    assert [item.name for item in said if not item.label] == ["hum/0.wav"]
+
+
 def test_what_is_lacking_is_said(whistles):
     settings = data.Settings.of("audio", target_type="words", classes=["rise"], scenes=4)
     with pytest.warns(UserWarning, match="all noise is made up"):

@@ -62,7 +62,7 @@ def _in_folder(key: str, settings: Settings, home: Path) -> list[Item]:
 
 def split_other(other: list[Item], words: list[Item], settings: Settings) -> list[Item]:
     """Each goes where its speaker's keywords are. Speakers who said none are split by lot."""
-    splits = defaultdict(set)
+    other, splits = _without_keywords(other, settings), defaultdict(set)
     for item in words:
         splits[identity(item.group or item.columns.get("speaker", ""))].add(item.split)
     # Where a speaker is on both sides already, the test side is the one to protect.
@@ -81,6 +81,18 @@ def split_other(other: list[Item], words: list[Item], settings: Settings) -> lis
         item._replace(split=known.get(name) or drawn.get(name, item.split))
         for name, item in zip(speakers, other, strict=True)
     ]
+
+
+def _without_keywords(other: list[Item], settings: Settings) -> list[Item]:
+    """Another data set may have folders of our keywords, which would teach the model to ignore them."""
+    keywords = set(map(identity, settings.classes))
+    same = {item.name for item in other if keywords & set(map(identity, item.name.split("/")[:-1]))}
+    if same:
+        warnings.warn(
+            f"left out {len(same):,} recordings of other that are in a keyword's folder, such as {min(same)}",
+            stacklevel=5,
+        )
+    return [item for item in other if item.name not in same]
 
 
 def _speaker(item: Item, settings: Settings, known: dict[str, str]) -> str:
