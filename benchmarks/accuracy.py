@@ -230,7 +230,7 @@ def spotter(arguments, output):
     negatives = Path(arguments.data, "not_keywords")
     folders = {"other": str(negatives / "words"), "background": str(negatives / "noise")}
     columns = {"Hits": ".1%", "Other words": ".1%", "An hour in noise": ".1f", "All false alarms": ".0f"}
-    add = output.table({"Seed": "", **columns, "Delay": ".2f", "Threshold": ".2f"})
+    add = output.table({"Seed": "", **columns, "Delay": ".2f", "Threshold": ".2f", "Merit": ".3f"})
     for seed in range(arguments.seeds):
         run = finished(arguments, "keywords", seed, **folders)
         figures = [run.metrics[f"test_{figure.name}"] for figure in run.task.figures]

@@ -35,7 +35,7 @@ def test_hits_false_alarms_and_delays():
     }
     both = (tally(task, words, scores) + tally(task, {}, {5: (YES, 0.8)})).tally
     expected = {"hits": 2 / 5, "other_words": 1 / 2, "noise_alarms": 100, "false_alarms": 5 * 50}
-    assert task.metrics(both) == pytest.approx(expected | {"threshold": 0.6, "delay": -0.2})
+    assert task.metrics(both) == pytest.approx(expected | {"threshold": 0.6, "delay": -0.2, "merit": -0.1})
     details = task.details(both)
     assert details["delay_quantiles"] == {"5%": -0.2, "50%": -0.2, "95%": 0.2}
     assert details["words"]["no"] == {"spoken": 3, "reported": 1}

@@ -282,7 +282,7 @@ class Settings:
     scenes: int = key(1200, "training scenes in an epoch, of about four words each", (1, 10**6), _AUDIO, True)
     """The number of scenes, of about four words each, that a spotter trains on in an epoch."""
     snr: tuple[float, ...] = key(
-        (0.0, 35.0),
+        (3.0, 35.0),
         "the least and most dB that words are above noise in training",
         (-40.0, 200.0),
         _AUDIO,

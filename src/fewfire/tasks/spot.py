@@ -56,6 +56,7 @@ class Spot(Task):
         Figure("false_alarms", "false alarms an hour", "{:.1f}", higher=False, headline=False),
         Figure("delay", "delay", "{:.2f} s", higher=False, headline=False),
         Figure("threshold", "threshold", "{:.2f}", headline=False),
+        Figure("merit", "merit", "{:.3f}", headline=False),
     )
 
     threshold: float = key(
@@ -138,7 +139,12 @@ class Spot(Task):
         curve = self._curve(tally)
         row = self._row(curve)
         figures = {name: values[row] for name, values in curve.items()}
-        return figures | {"delay": self._delay(tally["delays"][row], 0.5)}
+        merit = (
+            None
+            if figures["hits"] is None
+            else figures["hits"] - self.caution * (figures["other_words"] or 0)
+        )
+        return figures | {"merit": merit, "delay": self._delay(tally["delays"][row], 0.5)}
 
     def details(self, tally: Tally) -> dict[str, Any]:
         curve = self._curve(tally)

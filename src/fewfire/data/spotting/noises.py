@@ -54,7 +54,8 @@ def _clatter(random: np.random.Generator, steps: int, bands: int, dt: float) -> 
     """Knocks and clinks over a faint hiss. Each rings in bands of its own, and dies away."""
     power, time = np.full((steps, bands), 10 ** random.uniform(-4, -1)), np.arange(steps)[:, None] * dt
     for start in random.integers(steps, size=1 + int(steps * dt * random.uniform(0.5, 6))):
-        spectrum = colouring(random, bands, 8) + random.normal(0, 4, bands)
+        tilt = random.choice([0, 0, -3]) * np.arange(bands)  # A third of them are thumps.
+        spectrum = tilt + colouring(random, bands, 8) + random.normal(0, 4, bands)
         fall = random.uniform(40, 500) * random.uniform(0.7, 1.3, bands)  # In dB a second.
         ringing = spectrum - spectrum.max() + random.normal(0, 7) - fall * time[: round(1 / dt) + 1]
         power[start : start + len(ringing)] += power_of(ringing[: steps - start])

@@ -18,10 +18,10 @@ from fewfire.sound import FrontEnd
 from fewfire.tasks import Spot
 
 # What a word of a scene is. A few hundred other words cannot show a model all that is no keyword, so more are
-# made by joining halves of two words, and by playing words backwards. Halves of one keyword are joined as
-# well, or the seam itself would give the others away.
+# made by joining half of one to half of any word, and by playing words backwards. Halves of one keyword are
+# joined as well, or the seam itself would give the others away.
 _SHARES = {"keyword": 0.5, "joined keyword": 0.15, "other": 0.13, "joined": 0.17, "backwards": 0.05}
-_WORDLESS, _NOISELESS, _ECHOING, _RECORDED, _CUT_OFF = 0.06, 0.1, 0.3, 0.35, 0.1  # Shares of the scenes.
+_WORDLESS, _NOISELESS, _ECHOING, _RECORDED, _CUT_OFF = 0.08, 0.1, 0.3, 0.35, 0.1  # Shares of the scenes.
 _LEAST_PAUSE, _MEAN_PAUSE = 0.2, 0.55  # Seconds between words.
 _WORDS_DIFFER = 4.0  # The deviation of the loudness of a scene's words, in dB.
 _WARPS = 41
@@ -81,12 +81,10 @@ class Scenes:
             return _joined(self._one_of(label, random), self._one_of(label, random), random), label
         if kind == "other" and has_others:
             return self._one_of(other, random), other
-        if kind != "backwards" and (has_others or other > 1):
-            first, second = (
-                other if has_others and random.random() < 0.5 else int(random.integers(other)) for _ in "12"
-            )
-            if first != second or first == other:
-                return _joined(self._one_of(first, random), self._one_of(second, random), random), other
+        if kind != "backwards" and has_others:
+            # Never two keywords, since the start of "on" and the rest of "off" would be "off".
+            pair = [(other, other), (other, label), (label, other)][random.integers(3)]
+            return _joined(self._one_of(pair[0], random), self._one_of(pair[1], random), random), other
         levels, start, end = self._one_of(other if has_others and random.random() < 0.5 else label, random)
         return (levels[::-1], len(levels) - end, len(levels) - start), other
 
