@@ -88,7 +88,8 @@ def _for_words(settings: data.Settings) -> dict[str, Any]:
     `pause` is left out, since a class may lie in a second sound.
     """
     words = Recipe.read("fsdd-speakers").data
-    keys = ["floor", "trim", "center", "frames", "jitter", "colour", "noise", "gain", "drop"]
+    keys = ["floor", "trim", "center", "frames", "stretch", "jitter", "colour", "noise", "gain", "drop"]
+    keys += ["differences"] * (settings.encoding == "dense")
     keys += ["bands"] * (settings.sample_rate <= words.sample_rate)
     return {key: getattr(words, key) for key in keys}
 
