@@ -18,6 +18,7 @@ $(ENVS)/lowest/.ready: pyproject.toml
 	$(@D)/bin/pip install -q --no-deps -r .ci/peers.txt
 	touch $@
 
+# Where h5py has no wheel for that Python yet, building it needs Debian's libhdf5-dev.
 $(ENVS)/newest/.ready: pyproject.toml
 	$(NEWEST_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q --no-compile --prefer-binary --upgrade --upgrade-strategy eager -e '.[dev]'
@@ -34,8 +35,15 @@ ARM := $(ENVS)/aarch64
 ARM_WHEELS := --target $(ARM)/packages --python-version 3.11 --only-binary :all: --upgrade \
 	--platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64
 
+# Emulation would take hours over all the layers' tests. These reach every kernel, and the job queue's atomics.
+ARM_TESTS := $(addprefix tests/engine/test_,runtime.py operators.py memory.py stacks.py \
+	targets.py::test_the_thread_count_changes_no_bit targets.py::test_no_split_of_the_queue_changes_a_bit \
+	connection_kernels.py::test_the_thread_count_changes_no_bit \
+	connection_kernels.py::test_no_kernel_leaves_its_buffers_or_reads_poisoned_scratch) \
+	tests/nn/test_oracle.py::test_equals_the_equations
+
 test-aarch64: $(ARM)/.ready
-	$(ARM)/python $(PYTEST) $(or $(TESTS),tests/engine tests/nn)
+	$(ARM)/python $(PYTEST) $(or $(TESTS),$(ARM_TESTS))
 
 $(ARM)/.ready: .ci/emulated-python
 	mkdir -p $(ARM) && rm -rf $(ARM)/root
@@ -43,7 +51,7 @@ $(ARM)/.ready: .ci/emulated-python
 	@# This is the last torch whose ARM wheel comes without CUDA. Pip would judge what it needs by our processor.
 	$(OLDEST_PYTHON) -m pip install -q $(ARM_WHEELS) --no-deps torch==2.10.0
 	$(OLDEST_PYTHON) -m pip install -q $(ARM_WHEELS) numpy llvmlite numba platformdirs filelock fsspec jinja2 \
-		networkx sympy typing-extensions pydantic safetensors pytest hypothesis
+		networkx sympy typing-extensions pydantic safetensors scipy matplotlib pytest hypothesis
 	install .ci/emulated-python $(ARM)/python
 	touch $@
 
