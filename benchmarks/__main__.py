@@ -17,6 +17,7 @@ BENCHMARKS = {
     "delays": ("delays", "learned delays beside dense temporal convolutions"),
     "revision": ("revision.run", "the working tree beside a git revision"),
     "commands": ("revision.commands", "whole commands beside those of a git revision"),
+    "training": ("training", "how long each built-in recipe trains"),
     "loading": ("loading", "reading data sets and making batches"),
     "accuracy": ("accuracy", "the built-in recipes, surrogates and Delta RNNs"),
     "incremental": ("incremental", "teaching new classes"),

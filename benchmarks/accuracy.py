@@ -7,11 +7,12 @@
     python -m benchmarks accuracy surrogates --data DIR   # on validation data, since it picks a default
     python -m benchmarks accuracy delta      --data DIR   # Delta RNNs: accuracy and operations
     python -m benchmarks accuracy delta-time --data DIR   # the same models' time, sparse and dense
+    python -m benchmarks accuracy signals    --data DIR   # the amplifier and the smartwatch
     python -m benchmarks accuracy spotter    --data DIR   # the recipe keywords, against its floors
 
-DIR holds the folders nmnist, fsdd and speech_commands, and for the spotter not_keywords with words and noise.
-Runs are kept under --runs and reused, so a stopped command goes on where it was. It fails if a target is
-missed.
+DIR holds the folders nmnist, fsdd, speech_commands, amplifier and watch, and for the spotter not_keywords
+with words and noise. Runs are kept under --runs and reused, so a stopped command goes on where it was. It
+fails if a target is missed.
 """
 
 import csv
@@ -52,6 +53,9 @@ DELTA_ROWS = [
     ("delta-gru", 0.1, 1),
     ("delta-gru", 0.2, 1),
 ]
+SPIKING_AMPLIFIER = {"cell": "lif", "hidden": [256], "beta": 0.5, "bias": True, "readout_beta": 0.5}
+SPIKING_AMPLIFIER |= {"epochs": 6, "calibrate": 0.3, "learning_rate": 0.003}
+SPIKING_WATCH = {"cell": "adlif", "hidden": [96], "recurrent": True, "readout_beta": 0.9, "epochs": 12}
 
 
 def finished(arguments, name, seed=0, **changes):
@@ -226,6 +230,27 @@ def delta_time(arguments, output, rounds=9):
         add(cell, threshold, *spreads(fast), *spreads(dense), error.item())
 
 
+def signals(arguments, output):
+    def work(run):
+        layers = run.metrics["layers"].values()
+        return run.metrics["sparsity"], sum(operations(layer, "forward") for layer in layers)
+
+    columns = {"Skipped": ".0%", "Operations": ",.0f"}
+    add = output.table({"Network": "", "Test NMSE, dB": ".1f", "Test R2": ".4f", **columns})
+    recipe = Recipe.read("amplifier").replace({"path": str(Path(arguments.data, "amplifier"))})
+    for name, changes in {"Delta GRU of 48, the recipe": {}, "256 LIF neurons": SPIKING_AMPLIFIER}.items():
+        run = trained(arguments, recipe.replace(changes), f"amplifier {name}")
+        add(name, error := run.metrics["test_nmse_db"], run.metrics["test_r2"], *work(run))
+        output.target("-31 dB with half skipped", bool(changes) or (error <= -31 and work(run)[0] >= 0.5))
+
+    add = output.table({"Network": "", "Test accuracy": ".1%", "Seeds": ".1%", **columns})
+    watch, networks = Path(arguments.data, "watch", "labels.csv"), {"Delta GRU of 64, as proposed": {}}
+    for name, changes in (networks | {"96 recurrent AdLIF neurons": SPIKING_WATCH}).items():
+        runs = [proposed(arguments, watch, seed, **changes) for seed in range(arguments.seeds)]
+        add(name, accuracy := statistics.mean(each_of(runs)), each_of(runs), *work(runs[0]))
+        output.target("the watch at 85%", bool(changes) or accuracy >= 0.85)
+
+
 def spotter(arguments, output):
     negatives = Path(arguments.data, "not_keywords")
     folders = {"other": str(negatives / "words"), "background": str(negatives / "noise")}
@@ -241,7 +266,7 @@ def spotter(arguments, output):
 
 TABLES = {
     table.__name__.replace("_", "-"): table
-    for table in (recipes, speakers, proposals, backends, surrogates, delta, delta_time, spotter)
+    for table in (recipes, speakers, proposals, backends, surrogates, delta, delta_time, signals, spotter)
 }
 
 
