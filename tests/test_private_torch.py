@@ -107,10 +107,12 @@ def test_under_tracer():
         return x + 1
 
     ask(torch.ones(1))
-    torch.jit.trace(ask, torch.ones(1), check_trace=False)
     with torch._subclasses.FakeTensorMode():
         ask(torch.ones(1))
-    assert seen == [False, True, True]
+    assert seen == [False, True]
+    if hasattr(torch.jit, "trace"):  # Torch 2.16 has none.
+        torch.jit.trace(ask, torch.ones(1), check_trace=False)
+        assert seen[2:] == [True]
 
 
 def test_is_implicit_zero():

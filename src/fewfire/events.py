@@ -368,6 +368,11 @@ def lists(events: Events) -> Lists:
     return events._lists
 
 
+def as_dense(x: Events | Tensor) -> Tensor:
+    """A tensor's own `to_dense` would do, but in torch 2.16 it fails under `torch.func`."""
+    return x.to_dense() if isinstance(x, Events) else x
+
+
 def from_lists(offsets: Tensor, indices: Tensor, values: Tensor, shape: Sequence[int]) -> Events:
     """Trusts its arguments; a native backend checks them before it reads them."""
     return Events(Lists(offsets, indices, values), torch.Size(shape))

@@ -1,6 +1,7 @@
 """The CPU backend's guards and fallbacks."""
 
 import cProfile
+import gc
 import pstats
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
 import fewfire as ff
-from fewfire.engine.cpu.runtime import threads
+from fewfire.engine.cpu.runtime import pool, threads
 from fewfire.events import from_lists
 
 
@@ -50,7 +51,7 @@ def test_indices_beyond_16_bits():
     assert first.input_weight.grad.nonzero().tolist() == [[69_999, 1]]
 
 
-def test_python_does_no_work_for_each_step():
+def test_python_does_no_work_for_each_step(monkeypatch):
     model = ff.nn.Sequential(ff.nn.LIF(8, 16, recurrent=True, dropout=0.1), ff.nn.Readout(16, 2))
 
     def python_calls(steps):
@@ -60,7 +61,9 @@ def test_python_does_no_work_for_each_step():
             model(x)[0].sum().backward()
         return pstats.Stats(profile).total_calls
 
+    gc.collect()
     python_calls(2000)
+    monkeypatch.setattr(pool.empty.__self__, "_idle", [])  # It would search the buffers of earlier tests.
     first_few, few, first_many, many = map(python_calls, (2001, 2001, 20_000, 20_000))
     assert first_many < first_few + 100 and many < few + 100
     assert few < first_few  # Calls of one shape share their layout.
@@ -109,8 +112,9 @@ def test_torch_func_is_refused_by_name():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_transforms_that_would_miss_the_kernels_are_refused():
     layer, x = ff.nn.Readout(None, 3), torch.ones(2, 1, 3)
-    with pytest.raises(NotImplementedError, match="traced"):
-        torch.jit.trace(lambda x: layer(x)[0], x)
+    if hasattr(torch.jit, "trace"):  # Torch 2.16 has none.
+        with pytest.raises(NotImplementedError, match="traced"):
+            torch.jit.trace(lambda x: layer(x)[0], x)
     with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(NotImplementedError, match="fake"):
         layer(x)
     with torch.no_grad(), forward_ad.dual_level():

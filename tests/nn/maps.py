@@ -46,7 +46,8 @@ def events(steps, batch, units, share=0.2, listed=0.2, graded=False):
 
 def delayed(history, weight, delay, longest, spread):
     """The currents of the last step of `history`, straight from the definition."""
-    delay = (delay if delay.dim() == 2 else delay[:, None].expand_as(weight)).clamp(0, longest)
+    delay = delay if delay.dim() == 2 else delay[:, None].expand_as(weight)
+    delay = delay.where((delay >= 0) & (delay <= longest), delay.detach().clamp(0, longest))
     if spread:
         shares = [(1 + spread - (k - delay).abs()).clamp(min=0) for k in range(longest + 1)]
         shares = [share / sum(shares) for share in shares]

@@ -10,7 +10,7 @@ from torch import Tensor
 from fewfire.connections.dense import at_full_precision
 from fewfire.connections.protocol import Connection, Shape, Shapes, Tensors
 from fewfire.connections.windows import MOST_UNITS, Sizes, map_shape, sizes, window_counts
-from fewfire.events import Events
+from fewfire.events import Events, as_dense
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -84,7 +84,7 @@ class Convolution(Connection):
         self, x: Events | Tensor, parameters: Tensors, state: Tensors, lengths: Tensor | None
     ) -> tuple[Tensor, Tensors]:
         (steps, batch, _), weight = x.shape, parameters["weight"]
-        maps = x.to_dense().reshape(steps * batch, *self.shape)
+        maps = as_dense(x).reshape(steps * batch, *self.shape)
         if any(self.overhang):
             maps = torch.nn.functional.pad(maps, [n for each in reversed(self.overhang) for n in (0, each)])
         convolve = torch.conv2d if self.axes == 2 else torch.conv1d

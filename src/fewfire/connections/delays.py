@@ -10,7 +10,7 @@ from torch import Tensor
 from fewfire.connections.dense import at_full_precision, dense_product
 from fewfire.connections.matrix import Matrix
 from fewfire.connections.protocol import Connection, Shape, Shapes, Tensors
-from fewfire.events import Events
+from fewfire.events import Events, as_dense
 
 LONGEST = 4096  # Steps. Each sample's state holds so many rows of currents.
 
@@ -76,7 +76,9 @@ class Delays(Connection):
 
     def taps(self, parameters: Tensors) -> Tensor:
         """`[longest + 1, *delay.shape]`: the share of a spike that arrives after so many whole steps."""
-        delay, reach = parameters["delay"].clamp(0, self.longest), 1 + parameters["spread"]
+        delay, reach = parameters["delay"], 1 + parameters["spread"]
+        # In torch 2.16 `clamp` passes no gradient at a bound, so a delay that reached one would stay there.
+        delay = torch.where(delay < 0, 0, torch.where(delay > self.longest, self.longest, delay))
         ahead = torch.arange(self.longest + 1).to(delay).view(-1, *[1] * delay.dim()) - delay
         # At a corner of the triangle, as every whole delay is, the slope is that towards a longer delay. Only
         # the longest takes the other side. Torch's own abs and clamp would give a whole delay half a slope.
@@ -92,7 +94,7 @@ class Delays(Connection):
         (steps, batch, _), weight, pad = x.shape, parameters["weight"], torch.nn.functional.pad
         taps = self.taps(parameters).flip(0)  # Torch's convolution correlates.
         # One step more than can arrive keeps the sequence as long as the kernel when the call has no steps.
-        signal = pad(x.to_dense().permute(1, 2, 0), (self.longest, self.longest + 1))
+        signal = pad(as_dense(x).permute(1, 2, 0), (self.longest, self.longest + 1))
         if self.per == "source":
             late = at_full_precision(torch.conv1d(signal, taps.T[:, None], groups=self.sources))
             arriving = dense_product(late.permute(2, 0, 1), weight)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fewfire._torch import under_forward_mode, under_func_transform
 from fewfire.connections.dense import dense_product
 from fewfire.connections.protocol import Connection, Shapes, Tensors
-from fewfire.events import Events, Lists, lists
+from fewfire.events import Events, Lists, as_dense, lists
 
 _GATHERED_FLOATS = 1 << 22  # Bounds the memory of a gradient, which takes a weight row for each entry.
 
@@ -30,7 +30,7 @@ class Matrix(Connection):
         if isinstance(x, Events) and not (under_func_transform() or under_forward_mode()):
             return _SumOfRows.apply(*lists(x), weight).view(*x.shape[:2], weight.shape[1]), state
         # Torch's transforms have no rule for a sum over lists.
-        return dense_product(x.to_dense(), weight), state
+        return dense_product(as_dense(x), weight), state
 
     def fan_out(self, width: int) -> int:
         return width

@@ -13,7 +13,7 @@ from fewfire.engine import backends, lowering, probes, vetting
 from fewfire.engine.call import Call, Dropout, Result
 from fewfire.engine.pooling import Pool, pool_dense
 from fewfire.engine.protocol import Backend
-from fewfire.events import Events, lists, with_values
+from fewfire.events import Events, as_dense, lists, with_values
 
 # Each is told how every call ran, with its input and its whole result. So while there is one, no calls are
 # fused.
@@ -108,7 +108,7 @@ def _run_metered(backend: Backend, calls: Sequence[Call]) -> list[Result]:
 def _currents(backend: Backend, call: Call, role: str, x: Any) -> tuple[Tensor, Tensors]:
     """Those of the "input" or the "recurrent" connection alone, and its new state under the layer's names."""
     if (synapses := getattr(call, role)) is None:
-        return x.to_dense(), {}
+        return as_dense(x), {}
     if isinstance(x, Tensor) or not backend.has_products(synapses.connection):
         return lowering.currents(call, role, x)
     names = synapses.connection.state(call.width)

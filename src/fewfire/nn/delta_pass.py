@@ -15,7 +15,7 @@ from torch.nn.functional import linear
 from fewfire import engine
 from fewfire.cells import delta, hold, options
 from fewfire.connections import Matrix, dense_product
-from fewfire.events import Events, split_steps
+from fewfire.events import Events, as_dense, split_steps
 
 REFRESH_STEPS = 1024  # The most steps over which a running sum can drift.
 _DENSE_ELEMENTS = 1 << 18  # How much of an event input is made dense at a time.
@@ -56,7 +56,7 @@ class DeltaPass(NamedTuple):
         hidden, held_input, held_hidden, _ = carry
         continues = held_input is not None and held_hidden is not None and probes is None
         if len(x) == 1 and lengths is None and continues and not self.layer.track_activity:
-            frame = x.to_dense() if isinstance(x, Events) else x
+            frame = as_dense(x)
             y, carry = self.one_step(frame, hidden, held_input, held_hidden)  # type: ignore[arg-type]
             return [y], carry
         if len(x) <= REFRESH_STEPS:

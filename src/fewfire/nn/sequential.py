@@ -12,7 +12,7 @@ from torch.nn import BatchNorm1d
 from fewfire import engine
 from fewfire._eager import eager
 from fewfire._torch import children, is_hooked
-from fewfire.events import Events
+from fewfire.events import Events, as_dense
 from fewfire.nn.base import Lengths, SequenceModule, check_backward_hooks
 from fewfire.nn.layer import Layer
 from fewfire.nn.pooling import Pool2d
@@ -146,7 +146,7 @@ class Sequential(torch.nn.Sequential, SequenceModule):
                 x, own = stand_ins.get(len(states), module)(x, own, lengths=lengths)
                 reduced = module.reduces_time
             else:
-                x, own = _on_each_step(module, x.to_dense() if isinstance(x, Events) else x), ()
+                x, own = _on_each_step(module, as_dense(x)), ()
                 if not isinstance(x, Tensor | Events):
                     raise TypeError(
                         f"Sequential expected {type(module).__name__} to return a tensor, got "

@@ -39,7 +39,10 @@ def test_resuming_in_any_phase_is_bit_for_bit_and_the_saved_model_is_the_validat
     straight, spreads = train(recipe, tmp_path / "straight"), []
     for epoch in range(5):
         run = train(recipe, tmp_path / "stopped", resume=True, callback=lambda entry: True)
-        saved, kept = load_run(run.folder), run.metrics["history"][run.metrics["best_epoch"] - 1]
+        saved, kept = (
+            load_run(run.folder, backend="reference"),
+            run.metrics["history"][run.metrics["best_epoch"] - 1],
+        )
         assert saved.evaluate(saved.samples("validation")).loss == kept["validation_loss"]
         assert run.metrics["best_epoch"] >= min(epoch + 1, 4)
         spreads.append(saved.model[0].input_spread.item())

@@ -18,7 +18,7 @@ from fewfire.engine.incoming import missed_by_kernels
 from fewfire.engine.lengths import on_host, to_device
 from fewfire.engine.portable.loop import Loop, Plan
 from fewfire.engine.reference import dropout_scale, fuses, has_products, pool_events, prepare_dense
-from fewfire.events import from_mask
+from fewfire.events import as_dense, from_mask
 
 __all__ = [
     "NAME",
@@ -85,7 +85,7 @@ def _traced(cell: Cell, signature: Any, recurrent: bool, differentiable: bool) -
 
 def _run(call: Call, program: tracing.Program) -> tuple[Tensor | None, Tensor, Result]:
     assert call.inputs is not None
-    x, lengths, constants = call.inputs.to_dense(), call.lengths, tracing.split_constants(call.constants)
+    x, lengths, constants = as_dense(call.inputs), call.lengths, tracing.split_constants(call.constants)
     steps, batch, _ = x.shape
     currents = x if call.input is None else lowering.currents(call, "input", x)[0]
     shortest = steps if lengths is None else int(on_host(lengths).min())

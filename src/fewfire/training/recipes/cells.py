@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fewfire import nn
-from fewfire.events import Events
+from fewfire.events import Events, as_dense
 from fewfire.training.recipes.registry import Entry, Registry, keywords_of
 
 # The traits of a cell. A key that serves only some cells names, in its `only`, their traits or the cells.
@@ -56,7 +56,7 @@ class Dense(nn.SequenceModule):
     def forward(
         self, x: Events | Tensor, state: Any = None, *, lengths: nn.Lengths = None
     ) -> tuple[Tensor, Any]:
-        return self.rnn(x.to_dense() if isinstance(x, Events) else x, state)
+        return self.rnn(as_dense(x), state)
 
 
 _SPIKING = FIRING, SPIKING, THRESHOLD
