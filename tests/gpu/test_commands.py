@@ -1,5 +1,6 @@
 """The two benchmarks, each in a process of its own: Triton compiles or interprets, but not both in one."""
 
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -12,6 +13,11 @@ from tests.nn.cases import BY_NAME
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [name for name in BY_NAME if "stack" not in name] + ["delays"]  # The stacks add no cell.
+old_triton_spills = pytest.mark.xfail(
+    any(found.version.startswith("3.6.") for found in importlib.metadata.distributions(name="triton")),
+    reason="Triton 3.6 spills 8 bytes a thread in this backward loop for sm_90",
+    strict=True,
+)
 # Runs a benchmark as if only torch, NumPy and Triton were installed.
 BARE = """
 import runpy, sys
@@ -32,7 +38,8 @@ def run(folder, *arguments):
     ("cases", "options"),
     [
         (LAYERS, ["--units", "32", "--rows-in-flight", "1"]),  # Small, for the sake of time.
-        (["adlif-recurrent"], ["--units", "512", "--inference"]),  # At the limit of the registers.
+        # At the limit of the registers.
+        pytest.param(["adlif-recurrent"], ["--units", "512", "--inference"], marks=old_triton_spills),
     ],
     ids=["every cell", "full size"],
 )
