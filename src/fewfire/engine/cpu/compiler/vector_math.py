@@ -62,8 +62,8 @@ class VectorMath:
 
     def exp(self, x: Any) -> Any:
         half_scale, q = self._split_exp(self._clamp(x, -86.5, 89.0), shift=-1)  # 2^128 itself would overflow.
-        half = self._fma(half_scale, q, half_scale)
-        return self._replace(x, "<", -86.5, 0.0, self.builder.fadd(half, half))
+        # The sum comes first. Without fused multiply-adds, a tiny scale times q would be flushed to zero.
+        return self._replace(x, "<", -86.5, 0.0, self.builder.fmul(half_scale, self._fma(q, 2.0, 2.0)))
 
     def sigmoid(self, x: Any) -> Any:
         scale, q = self._split_exp(self._clamp(self.builder.fneg(x), -30.0, 88.0))
