@@ -1,4 +1,4 @@
-"""Rewrites the marked tables of the manual, and the plot of the speeds, from benchmarks/results.
+"""Rewrites the marked tables of the manual, and the plots of the speeds, from benchmarks/results.
 
 A table stands between `<!-- NAME N -->` and `<!-- end -->`. It is table number N, from 0, of the file that a
 benchmark wrote with `--out benchmarks/results/NAME.json`. A name alone is one of the tables of `speed`.
@@ -7,7 +7,7 @@ benchmark wrote with `--out benchmarks/results/NAME.json`. A name alone is one o
 import json
 import re
 
-from benchmarks import ROOT
+from benchmarks import ROOT, headline
 from benchmarks.speed import RESULTS, tables
 
 MARKED = re.compile(r"<!-- ([\w-]+)(?: (\d+))? -->\n.*?<!-- end -->", re.DOTALL)
@@ -39,3 +39,4 @@ def run(args, output):
         page.write_text(filled(page))
         if page.stem == "speed":
             tables.plot(page.with_suffix(".png"))
+            headline.plot(page.with_name("headline.png"))
