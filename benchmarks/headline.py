@@ -8,9 +8,7 @@ from benchmarks.speed import RESULTS, tables
 
 
 def _beside_peers(group, **wanted):
-    row = next(row for row in tables.rows(group) if wanted.items() <= row.items())
-    peer = tables.fastest_peer(row)
-    return row["ms"][peer]["median"] / row["ms"]["fewfire"]["median"]
+    return tables.speedup(next(row for row in tables.rows(group) if wanted.items() <= row.items()))
 
 
 def _stored(name, row):

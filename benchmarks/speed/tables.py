@@ -45,8 +45,12 @@ def fastest_peer(row):
     return min((name for name in row["ms"] if name != "fewfire"), key=lambda name: row["ms"][name]["median"])
 
 
+def speedup(row):
+    return row["ms"][fastest_peer(row)]["median"] / row["ms"]["fewfire"]["median"]
+
+
 def ratio(row):
-    return f"**{row['ms'][fastest_peer(row)]['median'] / row['ms']['fewfire']['median']:.1f}x**"
+    return f"**{speedup(row):.1f}x**"
 
 
 def beside_fastest(row):

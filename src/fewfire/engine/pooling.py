@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fewfire._torch import under_func_transform
-from fewfire.events import Events, as_dense, from_lists, from_mask, lists, offsets_of
+from fewfire.events import Events, from_lists, from_mask, lists, offsets_of
 
 
 class Pool(NamedTuple):
@@ -39,7 +39,7 @@ def pool_dense(x: Tensor, pool: Pool) -> Tensor:
 def pool_events(x: Events, pool: Pool) -> Events:
     """An average lists a window if any of its units is listed, and a maximum if its first largest unit is."""
     if under_func_transform():  # Under vmap no size may depend on the data.
-        dense = pool_dense(as_dense(x), pool)
+        dense = pool_dense(x.to_dense(), pool)
         return from_mask(dense, torch.ones_like(dense, dtype=torch.bool))
     values, units = lists(x).values, math.prod(pool.out_shape)
     entries, places, within = _memberships(x, pool)
